@@ -1,0 +1,68 @@
+"""Every error that semiopen raises on purpose, subclassed where a caller would act differently.
+
+No message may hold a key, a sealed weight, a user's text, a token id or an activation.
+"""
+
+
+class SemiOpenError(Exception):
+    """Something the user can mend. `message` names the cause and `hint` says what to do."""
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.hint}" if self.hint else self.message
+
+
+class DataError(SemiOpenError):
+    """A file of text samples cannot be read, or could be read in more than one way."""
+
+
+class SourceError(SemiOpenError):
+    """A model or package cannot be found, fetched or read."""
+
+
+class UnsupportedModelError(SemiOpenError):
+    """This architecture cannot be split between an enclave and open layers."""
+
+
+class FormatError(SemiOpenError):
+    """A file or message is malformed."""
+
+
+class NewerFormatError(FormatError):
+    """A file or message comes from a later release of semiopen."""
+
+
+class IntegrityError(SemiOpenError):
+    """Signed or sealed bytes were changed, added or removed."""
+
+
+class SignerError(SemiOpenError):
+    """The signer is not the expected one."""
+
+
+class KeyStoreError(SemiOpenError):
+    """The vendor's key store cannot be opened or changed."""
+
+
+class MissingKeyError(KeyStoreError):
+    """The key store does not hold the key that is needed."""
+
+
+class GrantError(SemiOpenError):
+    """The vendor refused a request for a key, or the enclave refused the answer."""
+
+
+class EnclaveError(SemiOpenError):
+    """The enclave cannot be started or reached, or refused a call."""
+
+
+class SealedError(SemiOpenError):
+    """The operation would need to see or change what is inside the seal."""
+
+
+class SemiOpenWarning(UserWarning):
+    """Something that weakens a result without stopping it."""

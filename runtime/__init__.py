@@ -1,0 +1,1 @@
+"""Internal: the customer's side. Kept free of imports, since the enclave loads it too."""

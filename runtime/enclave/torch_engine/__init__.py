@@ -1,0 +1,1 @@
+"""Internal: the only part of the enclave that uses torch and transformers."""

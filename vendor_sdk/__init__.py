@@ -1,0 +1,1 @@
+"""Internal: the vendor's side, which sees plaintext weights and keys."""

@@ -1,0 +1,1 @@
+"""Internal: choosing how many bottom layers to seal."""
