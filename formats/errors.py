@@ -60,6 +60,10 @@ class EnclaveError(SemiOpenError):
     """The enclave cannot be started or reached, or refused a call."""
 
 
+class StateGoneError(EnclaveError):
+    """The enclave no longer holds a cached state. The client answers by replaying its tokens."""
+
+
 class SealedError(SemiOpenError):
     """The operation would need to see or change what is inside the seal."""
 

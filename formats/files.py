@@ -1,0 +1,75 @@
+"""Bounded reads and durable writes."""
+
+import hashlib
+import os
+import stat
+import tempfile
+from pathlib import Path
+from typing import BinaryIO
+
+from semiopen.formats.errors import FormatError
+
+StrPath = str | os.PathLike[str]
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Open for reading. A pipe or device in a file's place could block or never end."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise FormatError(f"{path} is not a regular file.")
+    return os.fdopen(descriptor, "rb")
+
+
+def read_capped(path: Path, max_bytes: int) -> bytes:
+    with open_regular(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > max_bytes:
+            raise FormatError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
+        return file.read(size)
+
+
+def sha256_file(path: Path) -> str:
+    with open_regular(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+
+
+def read_at(descriptor: int, into: memoryview, offset: int, what: str) -> None:
+    """Fill `into` from `offset`. Safe across threads; loops because one read stops at 2 GiB."""
+    while len(into):
+        count = os.preadv(descriptor, [into], offset)
+        if count == 0:
+            raise FormatError(f"{what} ended while it was being read.")
+        into, offset = into[count:], offset + count
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    while len(data):
+        count = os.pwrite(descriptor, data, offset)
+        data, offset = data[count:], offset + count
+
+
+def sync(path: Path) -> None:
+    """Flush a file's bytes, or a folder's names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_private(path: Path, data: bytes, *, replace: bool = True) -> None:
+    """Write an owner-only file so that a crash leaves all of the old bytes or all of the new."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        if not replace:
+            # Claims the name, or raises. A hard link would do, but backup media often have none.
+            path.touch(0o600, exist_ok=False)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+    sync(path.parent)

@@ -1,0 +1,159 @@
+"""What a client and an enclave say to each other. docs/protocol.md specifies it."""
+
+import socket
+import struct
+from typing import Annotated, Literal, Self
+
+import numpy as np
+import numpy.typing as npt
+from pydantic import Field
+
+from semiopen.formats import errors
+from semiopen.formats.documents import Count, OpenRecord, RandomId, Record
+from semiopen.formats.release import SignedGrant
+
+PROTOCOL_VERSION = 1
+
+MAX_HEADER_BYTES = 256 << 10
+MAX_BATCH = 4096
+MAX_LENGTH = 1 << 20  # Tokens in one row, cached ones included. Also bounds the positions.
+MAX_CALL_TOKENS = 1 << 20
+MAX_STEP_BODY_BYTES = 64 << 20
+MAX_RELEASES = 1024
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+DTYPE_BYTES: dict[Dtype, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+Ints = npt.NDArray[np.int32]
+Bits = npt.NDArray[np.bool_]
+
+_PREFIX = struct.Struct(">IQ")
+_Row = Annotated[int, Field(ge=0, lt=MAX_BATCH)]
+
+
+class Hello(OpenRecord):
+    """The enclave speaks first, so that a client can check it before revealing anything."""
+
+    protocols: list[Count]
+    granted: SignedGrant
+
+
+class Login(OpenRecord):
+    protocol: Count
+    access_token: Annotated[str, Field(max_length=256, repr=False)]
+
+
+class Past(Record):
+    """The first `length` tokens of these `rows` of a state that the enclave holds."""
+
+    state: RandomId
+    rows: Annotated[list[_Row], Field(max_length=MAX_BATCH)]
+    length: Annotated[int, Field(ge=1, le=MAX_LENGTH)]
+
+
+class Step(Record):
+    """Run the sealed layers on `batch` x `length` new tokens, which follow in the body."""
+
+    dtype: Dtype
+    batch: Annotated[int, Field(ge=1, le=MAX_BATCH)]
+    length: Annotated[int, Field(ge=1, le=MAX_LENGTH)]
+    has_positions: bool
+    has_padding: bool
+    past: Past | None
+    keep: bool
+    release: Annotated[list[RandomId], Field(max_length=MAX_RELEASES)]
+
+    @property
+    def total_length(self) -> int:
+        return self.length + (self.past.length if self.past else 0)
+
+
+_ERROR_CODES: dict[str, type[errors.SemiOpenError]] = {
+    "state_gone": errors.StateGoneError,
+    "missing_key": errors.MissingKeyError,
+    "key_store": errors.KeyStoreError,
+    "newer_format": errors.NewerFormatError,
+    "format": errors.FormatError,
+    "integrity": errors.IntegrityError,
+    "signer": errors.SignerError,
+    "grant": errors.GrantError,
+    "unsupported_model": errors.UnsupportedModelError,
+}
+
+
+class Problem(OpenRecord):
+    """An error on its way to another process."""
+
+    code: str
+    message: str
+    hint: str | None = None
+
+    @classmethod
+    def from_error(cls, error: errors.SemiOpenError) -> Self:
+        code = next((c for c, kind in _ERROR_CODES.items() if isinstance(error, kind)), "enclave")
+        return cls(code=code, message=error.message, hint=error.hint)
+
+    def to_error(self) -> errors.SemiOpenError:
+        return _ERROR_CODES.get(self.code, errors.EnclaveError)(self.message, self.hint)
+
+
+class Reply(OpenRecord):
+    """Answers a login or a step. After a step, the body holds [batch, length, width] values."""
+
+    problem: Problem | None = None
+    state: RandomId | None = None
+
+
+def encode_tokens(ids: Ints, positions: Ints | None, attended: Bits | None) -> bytes:
+    """A step's body: ids and positions [batch, length], then padding bits [batch, total]."""
+    parts = [array.astype("<i4").tobytes() for array in (ids, positions) if array is not None]
+    if attended is not None:
+        parts.append(np.packbits(attended).tobytes())
+    return b"".join(parts)
+
+
+def decode_tokens(step: Step, body: bytearray) -> tuple[Ints, Ints | None, Bits | None]:
+    tokens = step.batch * step.length
+    bits = step.batch * step.total_length if step.has_padding else 0
+    int_bytes = 4 * tokens * (1 + step.has_positions)
+    if len(body) != int_bytes + -(-bits // 8):
+        raise errors.FormatError("The body of a step does not fit its header.")
+    view = memoryview(body)
+    ints = np.frombuffer(view[:int_bytes], "<i4").reshape(-1, step.batch, step.length)
+    attended = None
+    if step.has_padding:
+        unpacked = np.unpackbits(np.frombuffer(view[int_bytes:], np.uint8), count=bits)
+        attended = unpacked.view(np.bool_).reshape(step.batch, step.total_length)
+    return ints[0], ints[1] if step.has_positions else None, attended
+
+
+def send_frame(peer: socket.socket, header: Record, body: bytes | memoryview = b"") -> None:
+    text = header.to_bytes()
+    head = _PREFIX.pack(len(text), len(body)) + text
+    if len(body) < 1 << 16:  # One write, so that a decoding step wakes the peer once.
+        peer.sendall(head + body)
+    else:
+        peer.sendall(head)
+        peer.sendall(body)
+
+
+def receive_frame(peer: socket.socket, max_body_bytes: int) -> tuple[bytes, bytearray]:
+    """The next frame's header and body. Raises ConnectionError when the peer has gone."""
+    header_bytes, body_bytes = _PREFIX.unpack(_receive(peer, _PREFIX.size))
+    if header_bytes > MAX_HEADER_BYTES or body_bytes > max_body_bytes:
+        raise errors.FormatError(
+            f"A frame is past the limit of {MAX_HEADER_BYTES:,} bytes of header "
+            f"and {max_body_bytes:,} of body."
+        )
+    return bytes(_receive(peer, header_bytes)), _receive(peer, body_bytes)
+
+
+def _receive(peer: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while len(rest):
+        count = peer.recv_into(rest)
+        if count == 0:
+            raise ConnectionResetError("The peer closed the connection.")
+        rest = rest[count:]
+    return data

@@ -1,0 +1,101 @@
+"""semiopen.json: what a package is, who signed it and how its depth was chosen."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from semiopen.formats.documents import Base64, Count, Document, Label, OpenRecord, RandomId, Sha256
+from semiopen.formats.errors import SemiOpenError
+from semiopen.formats.signing import PublicKey
+
+MANIFEST_FILE = "semiopen.json"
+SHARD_FILE = "sealed.safetensors"
+
+
+class DepthScore(OpenRecord):
+    """Distillation difficulty (DD, in nats per token) with the bottom `layers` layers random."""
+
+    layers: Count
+    dd: float
+    dd_by_seed: list[float]
+    dd_full: float  # The wholly random model, on the same samples.
+    threshold: float
+    samples: Count
+    sealed_share: float
+    verdict: Literal["pass", "fail", "unsettled"]
+
+    @property
+    def passing_epsilon(self) -> float:
+        """The least epsilon at which this depth's DD reaches the threshold."""
+        return max(0.0, 1 - self.dd / self.dd_full)
+
+
+class Selection(OpenRecord):
+    """SOLID's result. `layers` is None when no depth short of the whole model qualifies."""
+
+    layers: Count | None
+    epsilon: float
+    exact: bool
+    seeds: list[Count]
+    depths: list[DepthScore]
+    dd_full: float
+    dd_full_by_seed: list[float]
+    data: Literal["model-written", "vendor"]
+    samples_read: Count
+    samples_used: Count
+    max_tokens: Count
+    parameters: Count
+
+    @property
+    def dd(self) -> list[float]:
+        return [depth.dd for depth in self.depths]
+
+
+class NoDepthError(SemiOpenError):
+    """No depth short of the whole model meets SOLID's threshold."""
+
+    def __init__(self, selection: Selection) -> None:
+        # Rounded up, so that the figure shown does pass.
+        needed = ", ".join(
+            f"{depth.layers}: {math.ceil(depth.passing_epsilon * 1000) / 1000:.3f}"
+            for depth in selection.depths
+        )
+        unsettled = any(depth.verdict == "unsettled" for depth in selection.depths)
+        super().__init__(
+            f"No depth short of the whole model passes at epsilon {selection.epsilon:g}. "
+            f"The epsilon at which each would pass: {needed}.",
+            f"Raise --epsilon, {'settle close depths with --exact, ' * unsettled}or give --layers.",
+        )
+        self.args = (selection,)
+        self.selection = selection
+
+
+class Source(OpenRecord):
+    name: Label
+    revision: Label | None
+
+
+class Manifest(Document):
+    FORMAT = "semiopen.package"
+    model_config = ConfigDict(extra="ignore")
+
+    name: Label
+    version: Label
+    package_id: RandomId
+    seal_id: RandomId
+    root_key: Base64
+    shard_header_sha256: Sha256
+    source: Source
+    model_type: Label
+    sealed_layers: Annotated[int, Field(ge=1, le=10_000)]
+    total_layers: Count
+    sealed_parameters: Count
+    total_parameters: Count
+    stem_tensors: list[str]  # Open tensors below layer 0, of which the shard holds a copy.
+    dropped_tensors: list[str]
+    selection: Selection | None
+
+    @property
+    def root(self) -> PublicKey:
+        return PublicKey.load(self.root_key, f"The root key in {MANIFEST_FILE}")

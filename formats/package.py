@@ -1,0 +1,105 @@
+"""Checking a package folder against its signature."""
+
+import hashlib
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from semiopen.formats.errors import FormatError, IntegrityError, SignerError, SourceError
+from semiopen.formats.files import read_capped, sha256_file
+from semiopen.formats.manifest import MANIFEST_FILE, SHARD_FILE, Manifest
+from semiopen.formats.oms import SIGNATURE_FILE, signed_digests
+from semiopen.formats.signing import PublicKey
+
+CONFIG_FILE = "config.json"
+INDEX_FILE = "model.safetensors.index.json"
+FETCH_AGAIN = "Fetch the package again from the vendor."
+
+_MAX_METADATA_BYTES = 16 << 20
+_LOADER_FOLDERS = ("additional_chat_templates", "custom_generate")
+_LOADER_FILE = re.compile(
+    r""".*\.(safetensors|gguf|distcp|py|jinja|model|tiktoken|index\.json)
+      | (pytorch_model|adapter_model).*\.bin
+      | .*config\.json | tokenizer.*\.(json|model\..*) | vocab\.(json|txt) | merges\.txt
+      | (added_tokens|special_tokens_map|chat_template|tekken)\.json | \.metadata""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class SignedPackage:
+    """A folder whose manifest is signed by the root key it names. Other files are not yet read."""
+
+    folder: Path
+    manifest: Manifest
+    digests: dict[str, str]
+
+    @property
+    def manifest_sha256(self) -> str:
+        return self.digests[MANIFEST_FILE]
+
+    def require_signer(self, key: PublicKey, origin: str) -> None:
+        signer = self.manifest.root
+        if signer != key:
+            raise SignerError(
+                f"The package is signed by {signer.fingerprint}, "
+                f"but {origin} is {key.fingerprint}.",
+                "Check that both came from the same vendor.",
+            )
+
+    def file_failures(self) -> list[str]:
+        """One sentence for each file that is missing, changed, or unsigned yet loadable."""
+        with ThreadPoolExecutor(4) as pool:
+            failures = [failure for failure in pool.map(self._failure, self.digests) if failure]
+        return failures + [
+            f"{name!r} is not signed, and a loader would read it."
+            for name in self._loadable_files()
+            if name not in self.digests
+        ]
+
+    def require_intact(self) -> None:
+        if failures := self.file_failures():
+            raise IntegrityError(f"In {self.folder}: {' '.join(failures)}", FETCH_AGAIN)
+
+    def _failure(self, name: str) -> str | None:
+        path = self.folder / name
+        if not path.is_file():
+            return f"{name} is missing."
+        if sha256_file(path) != self.digests[name]:
+            return f"{name} was changed after it was signed."
+        return None
+
+    def _loadable_files(self) -> list[str]:
+        paths = [
+            path
+            for path in self.folder.iterdir()
+            # macOS leaves a "._" twin beside each file that it copies, and no loader reads those.
+            if _LOADER_FILE.fullmatch(path.name) and not path.name.startswith("._")
+        ]
+        for name in _LOADER_FOLDERS:
+            paths += [path for path in (self.folder / name).rglob("*") if not path.is_dir()]
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
+
+
+def open_package(folder: Path) -> SignedPackage:
+    if not (folder / MANIFEST_FILE).exists():
+        raise SourceError(
+            f"{folder} is not a semiopen package: it has no {MANIFEST_FILE}.",
+            "Give the folder that `semiopen pack` wrote.",
+        )
+    manifest_bytes = read_capped(folder / MANIFEST_FILE, _MAX_METADATA_BYTES)
+    # Parsed first only to learn its version and key; the digest below covers these same bytes.
+    manifest = Manifest.parse(manifest_bytes, MANIFEST_FILE)
+    if not (folder / SIGNATURE_FILE).exists():
+        raise IntegrityError(f"In {folder}: {SIGNATURE_FILE} is missing.", FETCH_AGAIN)
+    signature = read_capped(folder / SIGNATURE_FILE, _MAX_METADATA_BYTES)
+    digests = signed_digests(signature, manifest.root)
+    if digests.get(MANIFEST_FILE) != hashlib.sha256(manifest_bytes).hexdigest():
+        raise IntegrityError(
+            f"In {folder}: {MANIFEST_FILE} was changed after it was signed.", FETCH_AGAIN
+        )
+    for name in (SHARD_FILE, CONFIG_FILE, INDEX_FILE):
+        if name not in digests:
+            raise FormatError(f"{SIGNATURE_FILE} does not cover {name}.")
+    return SignedPackage(folder, manifest, digests)

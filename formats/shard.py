@@ -1,0 +1,203 @@
+"""The sealed shard: AES-256-GCM chunks inside a safetensors file. docs/formats.md specifies it."""
+
+import hashlib
+import os
+import secrets
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from semiopen.formats.documents import Document, RandomId
+from semiopen.formats.errors import FormatError, IntegrityError
+from semiopen.formats.files import open_regular, read_at, write_at
+from semiopen.formats.tensor_files import (
+    TensorSource,
+    TensorSpec,
+    encode_header,
+    parse_header,
+    read_header_bytes,
+)
+
+RESERVED_PREFIX = "__semiopen__."
+CONFIG_ENTRY = RESERVED_PREFIX + "config"
+STEM_PREFIX = RESERVED_PREFIX + "stem."
+
+_CHUNK_BYTES = 1 << 20
+_TAG_BYTES = 16
+_MAX_THREADS = 8
+
+
+class _Contents(Document):
+    FORMAT = "semiopen.shard"
+
+    package_id: RandomId
+    seal_id: RandomId
+    tensors: list[TensorSpec]
+
+
+@dataclass(frozen=True)
+class Seal:
+    """All that is needed to open one shard."""
+
+    package_id: str
+    seal_id: str
+    header_sha256: str
+    key: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class PlainTensor:
+    spec: TensorSpec
+    data: memoryview = field(repr=False)
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    tensor: int
+    nonce: bytes
+    associated_data: bytes
+    plain_offset: int  # Within its tensor.
+    plain_bytes: int
+    file_offset: int
+
+
+def seal(path: Path, tensors: Sequence[TensorSource], package_id: str) -> Seal:
+    """Encrypt `tensors` into a new file.
+
+    The key is drawn here and cannot be passed in, so no nonce can ever repeat under it.
+    """
+    return _seal(path, tensors, package_id, secrets.token_hex(16), secrets.token_bytes(32))
+
+
+def _seal(
+    path: Path, tensors: Sequence[TensorSource], package_id: str, seal_id: str, key: bytes
+) -> Seal:
+    specs = [tensor.spec for tensor in tensors]
+    contents = _Contents(package_id=package_id, seal_id=seal_id, tensors=specs)
+    header = encode_header(
+        map(_ciphertext_spec, specs), {"format": "pt", "semiopen": contents.to_bytes().decode()}
+    )
+    with path.open("xb", buffering=0) as file:
+        write_at(file.fileno(), memoryview(header), 0)
+
+        def encrypt(chunks: Iterator[_Chunk]) -> None:
+            cipher = AESGCM(key)
+            plain_buffer, sealed_buffer = _allocate(_CHUNK_BYTES), _allocate_sealed_chunk()
+            for chunk in chunks:
+                plain = plain_buffer[: chunk.plain_bytes]
+                sealed = sealed_buffer[: chunk.plain_bytes + _TAG_BYTES]
+                tensors[chunk.tensor].read(plain, chunk.plain_offset)
+                cipher.encrypt_into(chunk.nonce, plain, chunk.associated_data, sealed)
+                write_at(file.fileno(), sealed, chunk.file_offset)
+
+        _in_threads(encrypt, _chunks(header, specs))
+    return Seal(package_id, seal_id, hashlib.sha256(header).hexdigest(), key)
+
+
+def unseal(path: Path, seal: Seal) -> dict[str, PlainTensor]:
+    """Decrypt a whole shard. Each byte is read once, and nothing is returned unless all pass."""
+    with open_regular(path) as file:
+        header = read_header_bytes(file.fileno(), path.name)
+        specs = _checked_specs(header, os.fstat(file.fileno()).st_size, seal, path.name)
+        # The sizes are signed and add up to the file's own, which bounds these allocations.
+        outputs = [_allocate(spec.nbytes) for spec in specs]
+
+        def decrypt(chunks: Iterator[_Chunk]) -> None:
+            cipher = AESGCM(seal.key)
+            sealed_buffer = _allocate_sealed_chunk()
+            for chunk in chunks:
+                sealed = sealed_buffer[: chunk.plain_bytes + _TAG_BYTES]
+                plain = outputs[chunk.tensor][chunk.plain_offset :][: chunk.plain_bytes]
+                read_at(file.fileno(), sealed, chunk.file_offset, path.name)
+                try:
+                    cipher.decrypt_into(chunk.nonce, sealed, chunk.associated_data, plain)
+                except InvalidTag:
+                    raise IntegrityError(
+                        f"{path.name} failed authentication: it was changed, or the key is wrong.",
+                        "Fetch the package again.",
+                    ) from None
+
+        _in_threads(decrypt, _chunks(header, specs))
+    return {spec.name: PlainTensor(spec, data) for spec, data in zip(specs, outputs, strict=True)}
+
+
+def _checked_specs(header: bytes, file_size: int, seal: Seal, what: str) -> list[TensorSpec]:
+    if hashlib.sha256(header).hexdigest() != seal.header_sha256:
+        raise IntegrityError(
+            f"The header of {what} is not the one that the manifest names.",
+            "Fetch the package again.",
+        )
+    parsed = parse_header(header, file_size, what)
+    contents = _Contents.parse(parsed.metadata.get("semiopen", "").encode(), what)
+    if (contents.package_id, contents.seal_id) != (seal.package_id, seal.seal_id):
+        raise IntegrityError(f"{what} belongs to another package or seal.")
+    if any(spec.nbytes > file_size for spec in contents.tensors) or [
+        spec for spec, _ in parsed.tensors
+    ] != [_ciphertext_spec(spec) for spec in contents.tensors]:
+        raise FormatError(f"The ciphertext in {what} does not fit its list of tensors.")
+    return contents.tensors
+
+
+def _chunk_count(spec: TensorSpec) -> int:
+    # An empty tensor gets one empty chunk, so that it too has a tag.
+    return max(1, -(-spec.nbytes // _CHUNK_BYTES))
+
+
+def _ciphertext_spec(spec: TensorSpec) -> TensorSpec:
+    size = spec.nbytes + _chunk_count(spec) * _TAG_BYTES
+    return TensorSpec(name=spec.name, dtype="U8", shape=[size])
+
+
+def _chunks(header: bytes, specs: Sequence[TensorSpec]) -> Iterator[_Chunk]:
+    # The header holds both ids and every name, dtype and shape, so its digest binds them all.
+    context = b"semiopen.shard.v1" + hashlib.sha256(header).digest()
+    file_offset = len(header)
+    for tensor, spec in enumerate(specs):
+        nbytes, count = spec.nbytes, _chunk_count(spec)
+        for index in range(count):
+            nonce = struct.pack(">IQ", tensor, index)
+            start = index * _CHUNK_BYTES
+            size = min(_CHUNK_BYTES, nbytes - start)
+            is_last = bytes([index == count - 1])
+            yield _Chunk(tensor, nonce, context + nonce + is_last, start, size, file_offset)
+            file_offset += size + _TAG_BYTES
+
+
+def _allocate(size: int) -> memoryview:
+    # Unlike bytearray, numpy neither zeroes the pages first nor forgoes huge pages.
+    return np.empty(size, np.uint8).data
+
+
+def _allocate_sealed_chunk() -> memoryview:
+    return _allocate(_CHUNK_BYTES + _TAG_BYTES)
+
+
+def _in_threads(work: Callable[[Iterator[_Chunk]], None], chunks: Iterator[_Chunk]) -> None:
+    """Share `chunks` out among threads, stopping them all at the first error or interrupt."""
+    lock, stopped = threading.Lock(), threading.Event()
+
+    def take() -> _Chunk | None:
+        with lock:
+            return None if stopped.is_set() else next(chunks, None)
+
+    def run() -> None:
+        try:
+            work(iter(take, None))
+        except BaseException:
+            stopped.set()
+            raise
+
+    threads = min(_MAX_THREADS, os.cpu_count() or 1)
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for future in [pool.submit(run) for _ in range(threads)]:
+                future.result()
+        finally:
+            stopped.set()

@@ -1,0 +1,113 @@
+"""Streamed replies from a package, through its chat template where it has one."""
+
+import queue
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, StoppingCriteria, StoppingCriteriaList, TextIteratorStreamer
+
+from semiopen.formats.errors import SemiOpenError
+from semiopen.formats.files import StrPath
+from semiopen.runtime.devices import pick_device
+from semiopen.runtime.hub import HUB_OPTIONS, local_folder
+from semiopen.runtime.model import SemiOpenModel
+
+
+class _Cancelled(StoppingCriteria):
+    def __init__(self) -> None:
+        self.event = threading.Event()
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        return torch.full(input_ids.shape[:1], self.event.is_set(), device=input_ids.device)
+
+
+class Chat:
+    """A conversation. A model with no chat template continues each prompt on its own."""
+
+    def __init__(
+        self,
+        package: StrPath,
+        *,
+        system: str | None = None,
+        device: str | None = None,
+        **load_options: Any,
+    ) -> None:
+        folder = local_folder(package, {name: load_options.pop(name, None) for name in HUB_OPTIONS})
+        self.model = SemiOpenModel.from_pretrained(folder, **load_options).to(pick_device(device))
+        if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab.*")):
+            raise SemiOpenError(f"{package} has no tokenizer, so it takes token ids but no text.")
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if system is not None and not self.tokenizer.chat_template:
+            raise SemiOpenError(f"{package} has no chat template, so it takes no system message.")
+        self.messages = [] if system is None else [{"role": "system", "content": system}]
+
+    def reply(
+        self, prompt: str, *, max_new_tokens: int = 256, temperature: float | None = None
+    ) -> Iterator[str]:
+        """Yield the reply as it is made. Temperature 0 is greedy; None is the package's choice."""
+        messages = [*self.messages, {"role": "user", "content": prompt}]
+        ids = self._encode(messages)
+        context = getattr(self.model.config, "max_position_embeddings", None)
+        room = max_new_tokens if context is None else context - ids.shape[1]
+        if room < 1:
+            raise SemiOpenError(
+                f"The text has {ids.shape[1]:,} tokens, and the model's context holds {context:,}.",
+                "Shorten it, or start a new chat.",
+            )
+        options: dict[str, Any] = {"max_new_tokens": min(max_new_tokens, room)}
+        if temperature is not None:
+            options["do_sample"] = temperature > 0
+        if temperature:
+            options["temperature"] = temperature
+        pieces = []
+        for piece in self._stream(ids, options):
+            pieces.append(piece)
+            yield piece
+        self.messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+
+    def _encode(self, messages: list[dict[str, str]]) -> torch.Tensor:
+        prompt = messages[-1]["content"]
+        if not prompt.strip():
+            raise SemiOpenError("The prompt is empty.")
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:
+            raise SemiOpenError("The prompt is not valid UTF-8.") from None
+        if self.tokenizer.chat_template:
+            encoded = self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+            )
+        else:
+            encoded = self.tokenizer(prompt, return_tensors="pt", verbose=False)
+        ids: torch.Tensor = encoded["input_ids"].to(self.model.device)
+        return ids
+
+    def _stream(self, ids: torch.Tensor, options: dict[str, Any]) -> Iterator[str]:
+        streamer = TextIteratorStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        cancelled = _Cancelled()
+        failures: queue.SimpleQueue[Exception] = queue.SimpleQueue()
+
+        def generate() -> None:
+            try:
+                self.model.generate(
+                    ids,
+                    attention_mask=torch.ones_like(ids),
+                    streamer=streamer,
+                    stopping_criteria=StoppingCriteriaList([cancelled]),
+                    **options,
+                )
+            except Exception as error:
+                failures.put(error)
+                streamer.end()
+
+        thread = threading.Thread(target=generate, daemon=True)
+        thread.start()
+        try:
+            yield from filter(None, streamer)
+        finally:
+            cancelled.event.set()
+            thread.join()
+        if not failures.empty():
+            raise failures.get()

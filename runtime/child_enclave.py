@@ -1,0 +1,91 @@
+"""Starting, restarting and stopping a simulated enclave as a child of this process."""
+
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+from typing import IO, cast
+
+from semiopen.formats.errors import EnclaveError
+from semiopen.formats.frames import Reply
+from semiopen.formats.home import home_folder
+from semiopen.formats.package import SignedPackage
+from semiopen.runtime.connection import Endpoint
+from semiopen.runtime.enclave.child import Launch
+
+_MAX_SOCKET_FOLDER_BYTES = 70  # A Unix socket's whole path must fit in about 100.
+_ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "0",
+    "CUDA_VISIBLE_DEVICES": "",
+    # The two processes take turns, so threads that spin while idle would slow the other one.
+    "OMP_WAIT_POLICY": "PASSIVE",
+}
+
+
+class ChildEnclave:
+    """The child starts at once, loads while the caller does, and ends with this object."""
+
+    def __init__(self, package: SignedPackage) -> None:
+        self._package = package
+        self._owner = os.getpid()
+        self._environment = {**os.environ, **_ENVIRONMENT, "SEMIOPEN_HOME": str(home_folder())}
+        self._start()
+
+    def endpoints(self) -> list[Endpoint]:
+        """Where the child listens, once it is ready. A child that has died is replaced."""
+        if os.getpid() == self._owner:
+            if self._reported and self.process.poll() is not None:
+                self._stop()
+                self._start()
+            if not self._reported:
+                self._await_report()
+        return [self._endpoint]
+
+    def _start(self) -> None:
+        short_enough = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
+        folder = tempfile.mkdtemp(prefix="semiopen-", dir=None if short_enough else "/tmp")  # noqa: S108
+        self._endpoint = Endpoint(str(Path(folder, "socket")), secrets.token_urlsafe(32))
+        self._reported = False
+        # -P keeps the working folder, which may be a downloaded repo, off the import path.
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "semiopen.runtime.enclave.child"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=self._environment,
+        )
+        self._stop = weakref.finalize(self, _stop, self.process, folder, self._owner)
+        launch = Launch(
+            parent=self._owner,
+            package=str(self._package.folder),
+            manifest_sha256=self._package.manifest_sha256,
+            root_key=self._package.manifest.root_key,
+            socket=self._endpoint.socket_path,
+            access_token=self._endpoint.access_token,
+        )
+        with cast(IO[bytes], self.process.stdin) as pipe:
+            pipe.write(launch.to_bytes() + b"\n")
+
+    def _await_report(self) -> None:
+        report = cast(IO[bytes], self.process.stdout).read()
+        self._reported = True
+        if not report:
+            raise EnclaveError(
+                f"The enclave stopped while starting, with status {self.process.wait()}.",
+                "Check that the machine has enough memory for the sealed layers.",
+            )
+        if problem := Reply.parse(report, "The enclave's report").problem:
+            self._stop()
+            raise problem.to_error()
+
+
+def _stop(process: "subprocess.Popen[bytes]", folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # A fork inherits this finalizer, but not the child.
+        process.kill()
+        process.wait()
+        cast(IO[bytes], process.stdout).close()
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,100 @@
+"""Finding a causal language model's stack of layers, by one rule for every family."""
+
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from semiopen.formats.errors import SourceError, UnsupportedModelError
+
+_SEE_MODELS = "docs/models.md lists what can be sealed."
+
+
+def unsupported(model_type: str, reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"This {model_type} model cannot be sealed: {reason}.", _SEE_MODELS
+    )
+
+
+def build_config(fields: dict[str, Any]) -> PreTrainedConfig:
+    """The stock config for the contents of a config.json. No code of the source's is run."""
+    model_type = fields.get("model_type")
+    if not isinstance(model_type, str):
+        raise SourceError("config.json names no model_type.")
+    if model_type not in CONFIG_MAPPING:
+        raise unsupported(
+            repr(model_type),
+            "this transformers does not know it, and the enclave runs no custom code",
+        )
+    try:
+        config: PreTrainedConfig = CONFIG_MAPPING[model_type].from_dict(dict(fields))
+    except Exception as error:  # Each family validates in its own way.
+        reason = " ".join(str(error).split())
+        raise SourceError(f"transformers refuses config.json: {reason}") from error
+    return config
+
+
+def causal_lm_class(config: PreTrainedConfig) -> Any:
+    """The stock class for `config`, if it is a plain decoder-only language model."""
+    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+        raise unsupported(config.model_type, "it is an encoder-decoder model")
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not getattr(config, "is_decoder", True):
+        raise unsupported(config.model_type, "it is encoder-only, or not a causal language model")
+    if config.get_text_config() is not config:
+        raise unsupported(config.model_type, "it is multimodal")
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+@dataclass(frozen=True)
+class Stack:
+    owner: nn.Module  # Takes token ids, and loops over the layers.
+    layers: nn.ModuleList
+    path: str  # Such as "model.layers".
+
+    def layer_of(self, tensor_name: str) -> int | None:
+        if not tensor_name.startswith(f"{self.path}."):
+            return None
+        return int(tensor_name.removeprefix(f"{self.path}.").partition(".")[0])
+
+
+def find_stack(model: Any) -> Stack:
+    config = model.config
+    depth = getattr(config, "num_hidden_layers", None)
+    found = []
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == depth:
+            owner = model.get_submodule(path.rpartition(".")[0])
+            if "input_ids" in inspect.signature(owner.forward).parameters:
+                found.append(Stack(owner, module, path))
+    if len(found) != 1:
+        raise unsupported(config.model_type, "it has no single stack of decoder layers")
+    if "cache" not in inspect.signature(found[0].owner.forward).parameters:
+        raise unsupported(config.model_type, "its layers keep no key-value cache")
+    return found[0]
+
+
+def attention_windows(config: PreTrainedConfig, depth: int) -> list[int | None]:
+    """The sliding window of each of the bottom `depth` layers; None for full attention."""
+    kinds, options = get_layer_types_and_kwargs(config)
+    for index, kind in enumerate(kinds[:depth]):
+        if kind not in ("full_attention", "sliding_attention"):
+            raise unsupported(
+                config.model_type, f"layer {index} is of kind {kind}, not full or sliding attention"
+            )
+    return [option.get("sliding_window") for option in options[:depth]]
+
+
+@functools.cache
+def returns_tuple(layer_class: type[nn.Module]) -> bool:
+    # Older layers return their attention maps beside the states. Packing checks this guess.
+    return "output_attentions" in inspect.signature(layer_class.forward).parameters
+
+
+def layer_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    hidden: torch.Tensor = args[0] if args else kwargs["hidden_states"]
+    return hidden

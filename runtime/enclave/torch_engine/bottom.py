@@ -1,0 +1,126 @@
+"""Running the sealed layers with the stock model's own code."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn, cast
+
+import numpy as np
+import torch
+from torch import nn
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from semiopen.formats.documents import parse_json_object
+from semiopen.formats.errors import FormatError
+from semiopen.formats.frames import Dtype
+from semiopen.formats.shard import CONFIG_ENTRY, RESERVED_PREFIX, STEM_PREFIX, PlainTensor
+from semiopen.runtime.enclave.engine import State, Tokens
+from semiopen.runtime.enclave.torch_engine.anatomy import (
+    attention_windows,
+    build_config,
+    layer_input,
+)
+from semiopen.runtime.enclave.torch_engine.skeleton import Skeleton, view_as_tensor
+
+
+@dataclass(frozen=True, repr=False)
+class _KeysAndValues:
+    layers: list[tuple[torch.Tensor, torch.Tensor]]  # Each [batch, heads, length, head width].
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for pair in self.layers for tensor in pair)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        keys = self.layers[0][0]
+        return keys.shape[0], keys.shape[-2]
+
+    def select(self, rows: list[int], length: int) -> "_KeysAndValues":
+        index = slice(None) if rows == list(range(self.shape[0])) else rows
+        return _KeysAndValues(
+            [(keys[index, :, :length], values[index, :, :length]) for keys, values in self.layers]
+        )
+
+
+class _BoundaryReached(Exception):
+    def __init__(self, hidden: torch.Tensor) -> None:
+        super().__init__()
+        self.hidden = hidden
+
+
+def _stop_at_boundary(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+    raise _BoundaryReached(layer_input(args, kwargs))
+
+
+class TorchEngine:
+    """Calls the stock forward pass, which builds every mask, and leaves at the first open layer."""
+
+    def __init__(self, unsealed: Mapping[str, PlainTensor], depth: int) -> None:
+        what = "The sealed config"
+        self._config = build_config(parse_json_object(bytes(unsealed[CONFIG_ENTRY].data), what))
+        self._windows = attention_windows(self._config, depth)
+        self._weights = {
+            name.removeprefix(STEM_PREFIX): view_as_tensor(tensor.spec, tensor.data)
+            for name, tensor in unsealed.items()
+            if name.startswith(STEM_PREFIX) or not name.startswith(RESERVED_PREFIX)
+        }
+        self._skeletons: dict[Dtype, Skeleton] = {}
+        self.vocabulary: int = self._config.vocab_size
+
+    def run(
+        self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool
+    ) -> tuple[memoryview, State | None]:
+        owner = self._skeleton(dtype).stack.owner
+        cache = self._cache(cast(_KeysAndValues | None, past)) if keep or past else None
+        arrays = {
+            "input_ids": tokens.ids,
+            "position_ids": tokens.positions,
+            "attention_mask": tokens.attended,
+        }
+        inputs = {
+            name: torch.from_numpy(array.astype(np.int64))
+            for name, array in arrays.items()
+            if array is not None
+        }
+        try:
+            with torch.inference_mode():
+                owner(**inputs, cache=cache, use_cache=cache is not None)
+        except _BoundaryReached as boundary:
+            hidden = boundary.hidden.to(getattr(torch, dtype)).contiguous()
+        else:
+            raise FormatError("The model never reached its first open layer.")
+        output = hidden.view(torch.uint8).flatten().numpy().data
+        if cache is None or not keep:
+            return output, None
+        return output, _KeysAndValues([(layer.keys, layer.values) for layer in cache.layers])
+
+    def _skeleton(self, dtype: Dtype) -> Skeleton:
+        if dtype not in self._skeletons:
+            skeleton = Skeleton(self._config, getattr(torch, dtype))
+            filled = skeleton.load(self._weights, self._weights.__getitem__)
+            depth = len(self._windows)
+            for name in skeleton.slots.keys() - filled:
+                if skeleton.stack.layer_of(name) in range(depth):
+                    raise FormatError(f"The sealed shard lacks {name}.")
+            skeleton.stack.layers[depth].register_forward_pre_hook(
+                _stop_at_boundary, with_kwargs=True
+            )
+            self._skeletons[dtype] = skeleton
+        return self._skeletons[dtype]
+
+    def _cache(self, past: _KeysAndValues | None) -> Any:
+        cache = DynamicCache()
+        cache.layer_class_to_replicate = None
+        for index, window in enumerate(self._windows):
+            layer: Any = DynamicLayer() if window is None else DynamicSlidingWindowLayer(window)
+            if past is not None:
+                keys, values = past.layers[index]
+                layer.lazy_initialization(keys, values)
+                layer.keys, layer.values = keys, values
+            if window is not None:
+                # Attends to the same slice as the stock cache, so rounding matches, but keeps
+                # every token, so that a client can crop to any length.
+                layer.activate_past_recording()
+                layer.cumulative_length = past.shape[1] if past else 0
+            cache.layers.append(layer)
+        return cache

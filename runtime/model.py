@@ -1,0 +1,173 @@
+"""SemiOpenModel: a package's open layers, stitched to an enclave that runs the sealed ones."""
+
+import functools
+import os
+import re
+import threading
+import warnings
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+from transformers import PreTrainedConfig
+
+from semiopen.formats.documents import parse_json_object
+from semiopen.formats.errors import IntegrityError, SealedError, SemiOpenError, SemiOpenWarning
+from semiopen.formats.files import StrPath
+from semiopen.formats.home import home_folder
+from semiopen.formats.manifest import Manifest
+from semiopen.formats.package import CONFIG_FILE, SignedPackage, open_package
+from semiopen.formats.release import SIMULATED
+from semiopen.formats.shard import RESERVED_PREFIX
+from semiopen.runtime.child_enclave import ChildEnclave
+from semiopen.runtime.client import EnclaveClient
+from semiopen.runtime.connection import Expectation
+from semiopen.runtime.enclave.torch_engine.anatomy import build_config, causal_lm_class, find_stack
+from semiopen.runtime.enclave.torch_engine.skeleton import KeyMap
+from semiopen.runtime.hub import HUB_OPTIONS, local_folder
+from semiopen.runtime.options import refuse_changed_config, refuse_other_weights
+from semiopen.runtime.stitching import Stitch, stitch
+from semiopen.runtime.verification import check_signer, unchecked_signer
+
+
+class SemiOpenModel:
+    """Loads a package. The result is an instance of this class and of the stock model's."""
+
+    _sealed_layers: ClassVar[int]
+    _stitch: Stitch
+    semiopen_manifest: Manifest
+
+    def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
+        if type(self) is SemiOpenModel:
+            raise SemiOpenError("A SemiOpenModel is made only by SemiOpenModel.from_pretrained.")
+        super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
+        self._stitch = stitch(self, self._sealed_layers)
+        # The index lists the shard, so that stock loaders fail. This one passes over it.
+        stack_name = find_stack(self).path.rpartition(".")[2]
+        indexes = "|".join(map(str, range(self._sealed_layers)))
+        self._keys_to_ignore_on_load_unexpected: set[str] = {
+            *self._keys_to_ignore_on_load_unexpected,
+            re.escape(RESERVED_PREFIX),
+            rf"(^|\.){stack_name}\.({indexes})\.",
+        }
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path_or_repo_id: StrPath,
+        enclave: StrPath | Sequence[StrPath] | None = None,
+        license: StrPath | None = None,
+        vendor_key: StrPath | None = None,
+        allow_derived: bool = False,
+        **hf_options: Any,
+    ) -> Any:
+        """Verify a package, reach its enclave and return the stitched model.
+
+        `vendor_key` is the path of the vendor's public key. `hf_options`, such as `dtype` and
+        `device_map`, go to transformers. docs/loading.md has the details.
+        """
+        for name, value in (("enclave", enclave), ("license", license)):
+            if value or os.environ.get(f"SEMIOPEN_{name.upper()}"):
+                raise SemiOpenError(
+                    f"This release cannot use `{name}`: only the local key store grants keys."
+                )
+        refuse_other_weights(hf_options)
+        hub_options = {name: hf_options.pop(name, None) for name in HUB_OPTIONS}
+        folder = local_folder(path_or_repo_id, hub_options) / (
+            hf_options.pop("subfolder", "") or ""
+        )
+        package = open_package(folder)
+        signer = check_signer(package, vendor_key)
+        package.require_intact()
+        if signer == "unchecked":
+            warnings.warn(unchecked_signer(package), SemiOpenWarning, stacklevel=2)
+
+        client = _shared_client(package)
+        model, loading_info = _load_open_layers(package, hf_options)
+        client.connect()
+        model._stitch.boundary = client
+        model._stitch.package_id = package.manifest.package_id
+        model.semiopen_manifest = package.manifest
+        if not Path(path_or_repo_id).expanduser().is_dir():
+            model.name_or_path = model.config.name_or_path = str(path_or_repo_id)
+        return (model, loading_info) if hf_options.get("output_loading_info") else model
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Called on the package's stub by AutoModelForCausalLM. There is nothing to record."""
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise SealedError(
+            "This model cannot be saved: stock loaders would run the folder with random bottom "
+            "layers.",
+            "Save an adapter, or the state_dict, and apply it to the package.",
+        )
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise SealedError(
+            "The embedding cannot be resized: the enclave runs its own copy.",
+            "Reuse a token that the vocabulary already has.",
+        )
+
+
+@functools.cache
+def _stitched_class(stock: Any, depth: int) -> Any:
+    # transformers and Trainer look things up by class name, so it stays the stock one. These
+    # methods judge a class by the module it comes from, so the stock class answers for it.
+    delegated = (
+        "is_custom_code",
+        "_can_set_attn_implementation",
+        "_can_set_experts_implementation",
+    )
+    namespace = {name: getattr(stock, name) for name in delegated}
+    return type(
+        stock.__name__,
+        (SemiOpenModel, stock),
+        {**namespace, "__module__": __name__, "_sealed_layers": depth},
+    )
+
+
+def _load_open_layers(package: SignedPackage, options: dict[str, Any]) -> tuple[Any, Any]:
+    manifest = package.manifest
+    config = build_config(
+        parse_json_object((package.folder / CONFIG_FILE).read_bytes(), CONFIG_FILE)
+    )
+    stitched = _stitched_class(causal_lm_class(config), manifest.sealed_layers)
+    model, info = super(SemiOpenModel, stitched).from_pretrained(  # type: ignore[misc]
+        str(package.folder), **{**options, "output_loading_info": True, "trust_remote_code": False}
+    )
+    refuse_changed_config(config, model.config)
+    if unfilled := sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}):
+        raise IntegrityError(f"The package has no weights that fit {', '.join(unfilled[:3])}.")
+    # The enclave runs its own copy of these, so training them would only let the two drift apart.
+    stem = set(map(KeyMap(model).target, manifest.stem_tensors))
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in stem:
+            parameter.requires_grad_(False)
+    return model, info
+
+
+_clients: "weakref.WeakValueDictionary[tuple[str, Path], EnclaveClient]" = (
+    weakref.WeakValueDictionary()
+)
+_clients_lock = threading.Lock()
+
+
+def _shared_client(package: SignedPackage) -> EnclaveClient:
+    """One enclave for each seal, for as long as a model in this process uses it."""
+    manifest = package.manifest
+    key = (package.manifest_sha256, home_folder())
+    with _clients_lock:
+        client = _clients.get(key)
+        if client is None:
+            expected = Expectation(
+                manifest.root, manifest.package_id, manifest.seal_id, None, SIMULATED
+            )
+            client = _clients[key] = EnclaveClient(ChildEnclave(package), expected)
+            warnings.warn(
+                "The enclave is simulated: it protects nothing from this machine's owner.",
+                SemiOpenWarning,
+                stacklevel=3,
+            )
+        return client

@@ -1,0 +1,38 @@
+"""transformers' loading options that would silently part a model from its package or enclave."""
+
+import re
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from semiopen.formats.errors import SealedError
+
+_OTHER_WEIGHTS = ("gguf_file", "key_mapping", "state_dict", "variant")
+_HARMLESS_SETTING = re.compile(
+    r"""_name_or_path | architectures | auto_map | dtype | use_cache | return_dict | output_.*
+      | .*_token_id | .*(dropout|pdrop).* | quantization_config | distributed_config
+      | router_aux_loss_coef | id2label | label2id | transformers_version""",
+    re.VERBOSE,
+)
+
+
+def refuse_other_weights(options: dict[str, Any]) -> None:
+    refused = [name for name in _OTHER_WEIGHTS if options.get(name) is not None]
+    if options.get("use_safetensors") is False:
+        refused.append("use_safetensors=False")
+    if (options.get("adapter_kwargs") or {}).get("_adapter_model_path"):
+        refused.append("An adapter's folder")
+    if refused:
+        raise SealedError(
+            f"{refused[0]} cannot be used: a package runs only with its own signed weights."
+        )
+
+
+def refuse_changed_config(signed: PreTrainedConfig, used: PreTrainedConfig) -> None:
+    ours, theirs = signed.to_dict(), used.to_dict()
+    for name, value in ours.items():
+        if theirs.get(name) != value and not _HARMLESS_SETTING.fullmatch(name):
+            raise SealedError(
+                f"The config's {name} cannot be changed: the enclave keeps the vendor's value.",
+                "Ask the vendor for a package with that setting.",
+            )

@@ -1,0 +1,3 @@
+from semiopen.cli import main
+
+main(prog_name="semiopen")

@@ -1,0 +1,52 @@
+"""Internal: the `semiopen` command. Each subcommand imports what it needs only when it runs."""
+
+import os
+import warnings
+from typing import Any
+
+import click
+
+import semiopen
+from semiopen.cli import grant, keys, packages, packing, run
+from semiopen.cli.output import note, plain
+from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """The one place where a user's mistake becomes a line and a hint. A bug keeps its trace."""
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if os.isatty(2) else "1")
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", SemiOpenWarning)
+            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            try:
+                return super().invoke(ctx)
+            except SemiOpenError as error:
+                message, hint = error.message, error.hint
+            except BrokenPipeError:
+                raise
+            except OSError as error:
+                place = f"{error.filename}: " if error.filename else ""
+                message, hint = f"{place}{error.strerror or error}.", None
+        note(f"Error: {plain(message)}")
+        if hint:
+            note(f"Hint: {hint}")
+        ctx.exit(1)
+
+
+@click.group(
+    cls=_Group,
+    commands=[
+        packing.pack,
+        packing.select,
+        packages.inspect,
+        packages.verify,
+        run.run,
+        keys.keys,
+        grant.grant,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(semiopen.__version__)
+def main() -> None:
+    """Ship an LLM on-premises with its bottom layers sealed and the rest open."""

@@ -1,0 +1,132 @@
+"""`semiopen keys`."""
+
+from pathlib import Path
+
+import click
+
+import semiopen
+from semiopen.cli import options
+from semiopen.cli.output import day, json_option, note, print_facts, print_json, print_table
+
+_backup_passphrase_file = click.option(
+    "--backup-passphrase-file",
+    metavar="FILE",
+    help="The backup's own passphrase.  [default: the key store's]",
+)
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def keys(context: click.Context, as_json: bool) -> None:
+    """Show, export, protect, back up and restore the vendor's keys."""
+    if context.invoked_subcommand is None:
+        context.invoke(show, as_json=as_json)
+
+
+@keys.command("list")
+@json_option
+def show(as_json: bool) -> None:
+    """Show every key's public facts. The default."""
+    store = semiopen.KeyStore()
+    catalog, protected = store.catalog(), store.is_protected()
+    if as_json:
+        print_json(
+            {"home": str(store.home), "protected": protected, **catalog.model_dump(mode="json")}
+        )
+        return
+    print_facts(
+        {
+            "Home": store.home,
+            "Signer": catalog.signer or "none yet; `pack` or `keys create` makes one",
+            "Passphrase": "yes" if protected else "no",
+        }
+    )
+    if catalog.roots:
+        click.echo()
+        print_table(
+            ["Key", "Fingerprint", "Dates"],
+            [["root", name, f"made {day(key.created)}"] for name, key in catalog.roots.items()]
+            + [
+                ["grant", name, f"until {day(k.not_after)}"]
+                for name, k in catalog.grant_keys.items()
+            ],
+        )
+    if catalog.seals:
+        click.echo()
+        print_table(
+            ["Seal id", "Name", "Version", "Layers", "Made"],
+            (
+                [seal.seal_id, seal.name, seal.version, seal.sealed_layers, day(seal.created)]
+                for seal in catalog.seals.values()
+            ),
+        )
+
+
+@keys.command()
+@options.passphrase_file
+def create(passphrase_file: str | None) -> None:
+    """Make a root key, unless there is one, and print its fingerprint."""
+    fingerprint, is_new = semiopen.KeyStore(passphrase_file=passphrase_file).create()
+    note("Created a new root key." if is_new else "There is a root key already.")
+    click.echo(fingerprint)
+
+
+@keys.command()
+@click.argument("fingerprint", required=False)
+@click.option("-o", "--output", metavar="FILE", help="Write it to this new file.")
+def public(fingerprint: str | None, output: str | None) -> None:
+    """Export the root's public key, for customers to pin."""
+    pem = semiopen.KeyStore().public_key(fingerprint)
+    if output is None:
+        click.echo(pem, nl=False)
+    else:
+        with Path(output).open("x") as file:
+            file.write(pem)
+
+
+@keys.command()
+@click.argument("fingerprint")
+@options.passphrase_file
+def use(fingerprint: str, passphrase_file: str | None) -> None:
+    """Choose the root that signs, when a restore has brought in several."""
+    semiopen.KeyStore(passphrase_file=passphrase_file).use(fingerprint)
+
+
+@keys.command()
+@options.passphrase_file
+@click.option("--new-passphrase-file", metavar="FILE", help="[default: type it]")
+def protect(passphrase_file: str | None, new_passphrase_file: str | None) -> None:
+    """Set or change the key store's passphrase."""
+    semiopen.KeyStore(passphrase_file=passphrase_file).protect(new_passphrase_file)
+    note("The keys are under the new passphrase. Earlier backups are not.")
+
+
+@keys.command()
+@options.passphrase_file
+def unprotect(passphrase_file: str | None) -> None:
+    """Remove the key store's passphrase."""
+    semiopen.KeyStore(passphrase_file=passphrase_file).unprotect()
+
+
+@keys.command()
+@click.argument("file")
+@options.passphrase_file
+@_backup_passphrase_file
+def backup(file: str, passphrase_file: str | None, backup_passphrase_file: str | None) -> None:
+    """Copy every key into a new owner-only FILE."""
+    store = semiopen.KeyStore(passphrase_file=passphrase_file)
+    store.backup(file, backup_passphrase_file=backup_passphrase_file)
+    if backup_passphrase_file is None and not store.is_protected():
+        note(f"Warning: {file} has no passphrase: whoever reads it can open your packages.")
+
+
+@keys.command()
+@click.argument("file")
+@options.passphrase_file
+@_backup_passphrase_file
+def restore(file: str, passphrase_file: str | None, backup_passphrase_file: str | None) -> None:
+    """Merge a backup FILE into the key store. No key is dropped or replaced."""
+    store = semiopen.KeyStore(passphrase_file=passphrase_file)
+    added = store.restore(file, backup_passphrase_file=backup_passphrase_file)
+    click.echo(f"Keys added: {added}")

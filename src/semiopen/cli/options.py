@@ -1,0 +1,12 @@
+"""Options that several commands share."""
+
+import click
+
+revision = click.option("--revision", help="Branch, tag or commit of a hub repo.")
+device = click.option("--device", help="Such as cpu or cuda:0.  [default: a GPU if there is one]")
+vendor_key = click.option(
+    "--vendor-key", metavar="FILE", help="The vendor's public key, which must have signed it."
+)
+passphrase_file = click.option(
+    "--passphrase-file", metavar="FILE", help="Read the key store's passphrase from this file."
+)

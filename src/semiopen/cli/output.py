@@ -1,0 +1,89 @@
+"""Results on standard output; progress and warnings on standard error."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    """Text from a file or a model, with nothing left in it that could drive a terminal."""
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r", ""))
+
+
+def plain(value: object) -> str:
+    return harmless(str(value)).replace("\n", " ")
+
+
+def note(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def print_json(fields: Mapping[str, Any]) -> None:
+    click.echo(json.dumps(fields, indent=2))
+
+
+def print_facts(facts: Mapping[str, object]) -> None:
+    width = max(map(len, facts)) + 2
+    for name, value in facts.items():
+        click.echo(f"{name + ':':<{width}}{plain(value)}")
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = (Column(Text(heading), overflow="fold") for heading in headings)
+    table = Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def day(unix_time: int) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(unix_time))
+
+
+@contextmanager
+def progress_display() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on a terminal, and a line for each step anywhere else."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    bar = Progress(
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    )
+    task = bar.add_task("")
+    current = None
+
+    def report(step: str, done: int, total: int) -> None:
+        nonlocal current
+        if step != current:
+            current = step
+            bar.reset(task, description=step, total=total if total > 1 else None)
+            bar.start()  # Not sooner, or it would draw over a passphrase prompt.
+            if bar.disable:
+                note(step)
+        bar.update(task, completed=done)
+
+    try:
+        yield report
+    finally:
+        if current is not None and not bar.disable:
+            bar.stop()

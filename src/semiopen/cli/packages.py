@@ -1,0 +1,69 @@
+"""`semiopen inspect` and `semiopen verify`."""
+
+import click
+
+import semiopen
+from semiopen.cli import options, reports
+from semiopen.cli.output import json_option, print_facts, print_json
+
+
+@click.command()
+@click.argument("package")
+@options.revision
+@json_option
+def inspect(package: str, revision: str | None, as_json: bool) -> None:
+    """Show what a package says of itself. `verify` checks it."""
+    manifest = semiopen.inspect(package, revision=revision)
+    if as_json:
+        print_json(reports.manifest_fields(manifest))
+        return
+    source = manifest.source
+    print_facts(
+        reports.manifest_facts(manifest)
+        | {
+            "Source": f"{source.name}@{source.revision}" if source.revision else source.name,
+            "Family": manifest.model_type,
+            "Depth chosen by": "SOLID, whose DD is a proxy" if manifest.selection else "the vendor",
+            "Audit": "not audited",
+        }
+    )
+    if manifest.selection:
+        reports.print_selection(manifest.selection)
+
+
+@click.command()
+@click.argument("package")
+@options.vendor_key
+@options.revision
+@json_option
+def verify(package: str, vendor_key: str | None, revision: str | None, as_json: bool) -> None:
+    """Check a package's signer and every file. Exits with 1 unless all is well."""
+    try:
+        result = semiopen.verify(package, vendor_key=vendor_key, revision=revision)
+    except semiopen.SemiOpenError as error:
+        if as_json:
+            print_json({"ok": False, "failures": [error.message]})
+        raise
+    if as_json:
+        print_json(
+            {
+                "ok": result.ok,
+                "signer": result.signer,
+                "fingerprint": result.fingerprint,
+                "open_weights": result.open_weights,
+                "layers": result.manifest.sealed_layers,
+                "package_id": result.manifest.package_id,
+                "seal_id": result.manifest.seal_id,
+                "failures": result.failures,
+            }
+        )
+    else:
+        print_facts(
+            {
+                "Result": "ok" if result.ok else "not ok",
+                "Signer": f"{result.fingerprint} ({result.signer})",
+                "Open weights": result.open_weights,
+            }
+        )
+    if not result.ok:
+        raise semiopen.SemiOpenError(" ".join(result.failures))

@@ -1,0 +1,99 @@
+"""`semiopen select` and `semiopen pack`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import semiopen
+from semiopen.cli import options, reports
+from semiopen.cli.output import json_option, note, print_facts, print_json, progress_display
+
+
+def _solid_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(
+        (
+            click.argument("source"),
+            click.option(
+                "--epsilon",
+                type=float,
+                help="How far below a random model's loss DD may stay.  [default: 0.05]",
+            ),
+            click.option(
+                "--data",
+                metavar="FILE",
+                multiple=True,
+                help="Text to score, as .txt, JSON, JSON Lines, CSV or TSV. May be repeated.",
+            ),
+            click.option("--exact", is_flag=True, help="Score every sample; never stop early."),
+            click.option(
+                "--max-samples",
+                type=int,
+                help="Seal more if a depth is unsettled after this many.  [default: 512]",
+            ),
+            options.device,
+            options.revision,
+            json_option,
+        )
+    ):
+        command = option(command)
+    return command
+
+
+@click.command()
+@_solid_options
+def select(source: str, as_json: bool, **given: Any) -> None:
+    """Show how many bottom layers SOLID would seal.
+
+    SOURCE is a model's folder or hub repo id. Exits with 1 when no depth qualifies.
+    """
+    with progress_display() as progress:
+        given = {name: value for name, value in given.items() if value is not None}
+        selection = semiopen.select(source, progress=progress, **given)
+    if as_json:
+        print_json(reports.selection_fields(selection))
+    else:
+        reports.print_selection(selection)
+        if selection.layers is not None:
+            click.echo(f"Layers to seal: {selection.layers}")
+    note("DD is a proxy for protection, not a measure of it. This choice is unaudited.")
+    if selection.layers is None:
+        raise semiopen.NoDepthError(selection)
+
+
+@click.command()
+@_solid_options
+@click.option("--layers", type=int, help="Seal this many layers, in place of SOLID's choice.")
+@click.option("-o", "--output", metavar="DIR", help="[default: SOURCE's name + -semiopen]")
+@click.option("--overwrite", is_flag=True, help="Replace a package that is at the output.")
+@click.option("--name", help="Your name for the model.  [default: SOURCE's]")
+@click.option("--version", help="Your label for this release.  [default: the revision, or 1]")
+@click.option("--signer", metavar="FINGERPRINT", help="Fail unless this root key signs.")
+@options.passphrase_file
+def pack(source: str, as_json: bool, **given: Any) -> None:
+    """Seal a model's bottom layers and write a signed package.
+
+    SOURCE is a model's folder or hub repo id.
+    """
+    try:
+        with progress_display() as progress:
+            result = semiopen.pack(source, progress=progress, **given)
+    except semiopen.NoDepthError as error:
+        if as_json:
+            fields = reports.selection_fields(error.selection)
+            print_json({"output": None, "layers": None, "selection": fields})
+        else:
+            reports.print_selection(error.selection)
+        raise
+    manifest = result.manifest
+    if as_json:
+        extra = {"output": str(result.output), "signer_is_new": result.signer_is_new}
+        print_json(reports.manifest_fields(manifest) | extra)
+    else:
+        if manifest.selection:
+            reports.print_selection(manifest.selection)
+        print_facts({"Package": result.output, **reports.manifest_facts(manifest)})
+    if result.signer_is_new:
+        note(f"Created a new root key, {result.signer}.")
+    note("The package opens only with its new key: save it with `semiopen keys backup FILE`.")
+    note(reports.UNAUDITED if manifest.selection else "The package is unaudited.")

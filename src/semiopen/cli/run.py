@@ -1,0 +1,63 @@
+"""`semiopen run`."""
+
+import sys
+from typing import Any
+
+import click
+
+import semiopen
+from semiopen.cli import options
+from semiopen.cli.output import harmless, note
+
+
+@click.command()
+@click.argument("package")
+@click.argument("prompt", required=False)
+@click.option("--system", help="A system message for the chat template.")
+@click.option("--max-new-tokens", type=click.IntRange(1), default=256, show_default=True)
+@click.option(
+    "--temperature",
+    type=click.FloatRange(0, 100),
+    help="0 picks the likeliest token.  [default: the package's]",
+)
+@click.option(
+    "--dtype",
+    type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
+    default="auto",
+    show_default=True,
+)
+@options.device
+@options.vendor_key
+@options.revision
+def run(
+    package: str, prompt: str | None, max_new_tokens: int, temperature: float | None, **given: Any
+) -> None:
+    """Answer PROMPT, or chat a line at a time until the end of input (Ctrl-D)."""
+    chat = semiopen.Chat(package, **given)
+
+    def answer(text: str) -> None:
+        for piece in chat.reply(text, max_new_tokens=max_new_tokens, temperature=temperature):
+            click.echo(harmless(piece), nl=False)
+        click.echo()
+
+    if prompt is not None:
+        answer(prompt)
+    elif not sys.stdin.isatty():
+        for line in filter(None, map(str.strip, sys.stdin)):
+            answer(line)
+    else:
+        note("Ctrl-C stops a reply. Ctrl-D ends the chat.")
+        while (typed := _read_line()) is not None:
+            try:
+                if typed.strip():
+                    answer(typed)
+            except KeyboardInterrupt:
+                click.echo()
+            except semiopen.SemiOpenError as error:
+                note(f"Error: {error}")
+
+
+def _read_line() -> str | None:
+    click.echo("> ", nl=False, err=True)
+    line = sys.stdin.readline()
+    return line.rstrip("\n") if line else None

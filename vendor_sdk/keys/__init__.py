@@ -1,0 +1,1 @@
+"""Internal: the vendor's key store."""

@@ -1,0 +1,77 @@
+"""What the key store holds, and the rule that it only ever grows."""
+
+import hashlib
+from typing import Self, TypeVar
+
+from pydantic import Field
+
+from semiopen.formats.documents import Base64, Count, Label, RandomId, Record, Sha256
+from semiopen.formats.errors import KeyStoreError
+from semiopen.formats.signing import Envelope
+
+_V = TypeVar("_V")
+
+
+class RootRecord(Record):
+    public_key: Base64
+    created: Count
+
+
+class GrantKeyRecord(Record):
+    root: Sha256
+    certificate: Envelope
+    not_after: Count
+
+
+class SealRecord(Record):
+    seal_id: RandomId
+    package_id: RandomId
+    name: Label
+    version: Label
+    root: Sha256
+    manifest_sha256: Sha256
+    source_sha256: Sha256
+    sealed_layers: Count
+    created: Count
+
+
+class Catalog(Record):
+    """All that is not secret. Keys are listed by fingerprint, and seals by seal id."""
+
+    signer: Sha256 | None = None  # The root that `pack` uses by default.
+    roots: dict[Sha256, RootRecord] = Field(default_factory=dict)
+    grant_keys: dict[Sha256, GrantKeyRecord] = Field(default_factory=dict)
+    seals: dict[RandomId, SealRecord] = Field(default_factory=dict)
+
+
+class Contents(Record):
+    catalog: Catalog = Catalog()
+    secrets: dict[str, Base64] = Field(default_factory=dict, repr=False)  # By the same names.
+
+    @property
+    def secrets_sha256(self) -> str:
+        """Shows up damage to a store or backup at once, not when the key is next needed."""
+        lines = (f"{name}:{secret.hex()}\n" for name, secret in sorted(self.secrets.items()))
+        return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+    def merged(self, other: Self) -> Self:
+        ours, theirs = self.catalog, other.catalog
+        return type(self)(
+            catalog=Catalog(
+                signer=ours.signer or theirs.signer,
+                roots=_union(ours.roots, theirs.roots),
+                grant_keys=_union(ours.grant_keys, theirs.grant_keys),
+                seals=_union(ours.seals, theirs.seals),
+            ),
+            secrets=_union(self.secrets, other.secrets),
+        )
+
+
+def _union(ours: dict[str, _V], theirs: dict[str, _V]) -> dict[str, _V]:
+    for name in ours.keys() & theirs.keys():
+        if ours[name] != theirs[name]:
+            raise KeyStoreError(
+                f"The key store holds a different entry for {name}, and never overwrites one.",
+                "Nothing was changed.",
+            )
+    return ours | theirs

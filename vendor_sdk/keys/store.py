@@ -1,0 +1,265 @@
+"""The vendor's root keys, grant keys and content keys."""
+
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from semiopen.formats.errors import KeyStoreError, MissingKeyError, SemiOpenWarning, SignerError
+from semiopen.formats.files import StrPath, sync, write_private
+from semiopen.formats.home import home_folder, own_root_path
+from semiopen.formats.release import GrantKeyCertificate
+from semiopen.formats.signing import Envelope, PublicKey, SigningKey
+from semiopen.vendor_sdk.keys.records import (
+    Catalog,
+    Contents,
+    GrantKeyRecord,
+    RootRecord,
+    SealRecord,
+)
+from semiopen.vendor_sdk.keys.vault import Vault, read_passphrase
+
+_DAY = 86_400
+_GRANT_KEY_LIFE = 365 * _DAY
+_GRANT_KEY_RENEWAL = 90 * _DAY
+
+
+class KeyStore:
+    """The keys under `home`, by default SEMIOPEN_HOME. No method drops or overwrites a key.
+
+    A protected store's passphrase comes from `passphrase_file`, else from the file named by
+    SEMIOPEN_PASSPHRASE_FILE, else from the terminal.
+    """
+
+    def __init__(
+        self, home: StrPath | None = None, *, passphrase_file: StrPath | None = None
+    ) -> None:
+        self.home = home_folder() if home is None else Path(home).expanduser().absolute()
+        passphrase_file = passphrase_file or os.environ.get("SEMIOPEN_PASSPHRASE_FILE") or None
+        self._vault = Vault(self.home / "keys" / "keystore.json", passphrase_file)
+
+    def catalog(self) -> Catalog:
+        """Every key's public facts. Needs no passphrase."""
+        return self._vault.peek()[0] if self._exists() else Catalog()
+
+    def is_protected(self) -> bool:
+        return self._exists() and self._vault.peek()[1]
+
+    def create(self) -> tuple[str, bool]:
+        """Make a root key unless there is one. Returns its fingerprint, and whether it is new."""
+        root, is_new = self._signing_root(None)
+        return root.public.fingerprint, is_new
+
+    def public_key(self, fingerprint: str | None = None) -> str:
+        """A root's public key as PEM, which customers pass as `vendor_key`."""
+        catalog = self.catalog()
+        return PublicKey(
+            catalog.roots[self._find_root(catalog, fingerprint)].public_key
+        ).pem.decode()
+
+    def use(self, fingerprint: str) -> None:
+        """Make this root the one that `pack` signs with by default."""
+        with self._locked():
+            contents = self._read()
+            signer = self._find_root(contents.catalog, fingerprint)
+            self._write(Contents(catalog=Catalog(signer=signer)).merged(contents))
+
+    def protect(self, new_passphrase_file: StrPath | None = None) -> None:
+        """Set or change the passphrase, to a file's contents or to one that is typed."""
+        with self._locked():
+            contents = self._read_existing()
+            self._vault.passphrase = read_passphrase(new_passphrase_file, "the keys", is_new=True)
+            self._write(contents)
+
+    def unprotect(self) -> None:
+        with self._locked():
+            contents = self._read_existing()
+            self._vault.passphrase = None
+            self._write(contents)
+
+    def backup(self, path: StrPath, *, backup_passphrase_file: StrPath | None = None) -> None:
+        """Copy every key to a new owner-only file, under this store's passphrase or its own."""
+        contents = self._read_existing()
+        backup = Vault(Path(path).expanduser(), None)
+        backup.passphrase = self._vault.passphrase
+        if backup_passphrase_file is not None:
+            backup.passphrase = read_passphrase(backup_passphrase_file, "the backup")
+        try:
+            backup.write(contents, replace=False)
+        except OSError as error:
+            raise KeyStoreError(
+                f"The backup {path} cannot be written: {error.strerror}.", "Choose a new file name."
+            ) from None
+
+    def restore(self, path: StrPath, *, backup_passphrase_file: StrPath | None = None) -> int:
+        """Merge a backup in, and return how many keys were new."""
+        backup = Vault(
+            Path(path).expanduser(), backup_passphrase_file or self._vault.passphrase_file
+        )
+        restored = backup.read()
+        with self._locked():
+            if not self._exists():
+                # A new store is no less protected than its backup.
+                self._vault.passphrase = backup.passphrase
+            before = self._read()
+            after = before.merged(restored)
+            self._write(after)
+        if restored.catalog.signer != after.catalog.signer:
+            warnings.warn(
+                f"The backup's root key is {restored.catalog.signer}, but `pack` still signs with "
+                f"{after.catalog.signer}. `semiopen keys use FINGERPRINT` changes that.",
+                SemiOpenWarning,
+                stacklevel=2,
+            )
+        return len(after.secrets) - len(before.secrets)
+
+    def _prepare_to_sign(self, fingerprint: str | None) -> None:
+        """Raise now whatever would stop a signature after the long work."""
+        if fingerprint is not None:
+            self._find_root(self.catalog(), fingerprint)
+        with self._locked():
+            self._read()
+        if self._vault.passphrase_file and self._vault.passphrase is None:
+            warnings.warn(
+                "A passphrase file was given, but the key store has no passphrase. "
+                "`semiopen keys protect` sets one.",
+                SemiOpenWarning,
+                stacklevel=3,
+            )
+
+    def _signing_root(self, fingerprint: str | None) -> tuple[SigningKey, bool]:
+        with self._locked():
+            contents = self._read()
+            if contents.catalog.roots or fingerprint is not None:
+                name = self._find_root(contents.catalog, fingerprint)
+                return SigningKey.load(contents.secrets[name], "The root key"), False
+            root = SigningKey.generate()
+            name = root.public.fingerprint
+            record = RootRecord(public_key=root.public.der, created=int(time.time()))
+            added = Contents(
+                catalog=Catalog(signer=name, roots={name: record}),
+                secrets={name: root.private_der()},
+            )
+            self._write(contents.merged(added).merged(_new_grant_key(root)))
+            return root, True
+
+    def _add_seal(self, record: SealRecord, key: bytes) -> None:
+        added = Contents(
+            catalog=Catalog(seals={record.seal_id: record}), secrets={record.seal_id: key}
+        )
+        with self._locked():
+            self._write(self._read().merged(added))
+
+    def _seal(self, seal_id: str) -> tuple[SealRecord, bytes]:
+        if seal_id not in self.catalog().seals:
+            raise MissingKeyError(
+                f"The key store in {self.home} has no key for seal {seal_id}.",
+                "Set SEMIOPEN_HOME to the home that packed it, or run `semiopen keys restore`.",
+            )
+        contents = self._read()
+        return contents.catalog.seals[seal_id], contents.secrets[seal_id]
+
+    def _grant_key(self, root: str) -> tuple[SigningKey, Envelope]:
+        """This root's newest grant key with its certificate, replaced when it nears its end."""
+        contents = self._read()
+        keys = {name: key for name, key in contents.catalog.grant_keys.items() if key.root == root}
+        name = max(keys, key=lambda name: keys[name].not_after, default=None)
+        if name is None or keys[name].not_after < time.time() + _GRANT_KEY_RENEWAL:
+            added = _new_grant_key(SigningKey.load(contents.secrets[root], "The root key"))
+            with self._locked():
+                contents = self._read().merged(added)
+                self._write(contents)
+            (name,) = added.secrets
+        key = SigningKey.load(contents.secrets[name], "The grant key")
+        return key, contents.catalog.grant_keys[name].certificate
+
+    def _find_root(self, catalog: Catalog, fingerprint: str | None) -> str:
+        name = catalog.signer if fingerprint is None else fingerprint.strip().lower()
+        if name is None:
+            raise self._empty()
+        if name not in catalog.roots:
+            raise SignerError(
+                f"The key store in {self.home} has no root key {name!r}; "
+                f"it has {', '.join(catalog.roots) or 'none'}.",
+                "Check SEMIOPEN_HOME, or run `semiopen keys restore`.",
+            )
+        return name
+
+    def _empty(self) -> MissingKeyError:
+        return MissingKeyError(
+            f"There are no keys in {self.home} yet.",
+            "Run `semiopen keys create`, or set SEMIOPEN_HOME.",
+        )
+
+    def _exists(self) -> bool:
+        try:
+            mode = self._vault.path.stat().st_mode
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise KeyStoreError(f"{self._vault.path} cannot be read: {error.strerror}.") from None
+        if mode & 0o077:
+            raise KeyStoreError(
+                f"{self._vault.path} is open to other users.", "Run `chmod 600` on it."
+            )
+        return True
+
+    def _read(self) -> Contents:
+        if self._exists():
+            return self._vault.read()
+        if self._vault.passphrase is None and self._vault.passphrase_file:
+            self._vault.passphrase = read_passphrase(self._vault.passphrase_file, "the keys")
+        return Contents()
+
+    def _read_existing(self) -> Contents:
+        if not self._exists():
+            raise self._empty()
+        return self._vault.read()
+
+    def _write(self, contents: Contents) -> None:
+        # A killed writer's copy could outlive a new passphrase. The lock is held, so none is live.
+        for leftover in self._vault.path.parent.glob(f".{self._vault.path.name}.*"):
+            leftover.unlink()
+        self._vault.write(contents)
+        for record in contents.catalog.roots.values():
+            key = PublicKey(record.public_key)
+            path = own_root_path(self.home, key)
+            if not path.exists():
+                path.parent.mkdir(0o700, exist_ok=True)
+                write_private(path, key.pem)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Held from a read to the write that follows it, so that no other writer's key is lost."""
+        folder = self._vault.path.parent
+        try:
+            if not folder.is_dir():
+                self.home.mkdir(0o700, parents=True, exist_ok=True)
+                folder.mkdir(0o700, exist_ok=True)
+                for parent in (self.home, self.home.parent):
+                    sync(parent)
+            with FileLock(folder / "lock", mode=0o600):
+                yield
+        except OSError as error:
+            raise KeyStoreError(
+                f"The key store in {self.home} cannot be written: {error.strerror}."
+            ) from error
+
+
+def _new_grant_key(root: SigningKey) -> Contents:
+    key = SigningKey.generate()
+    now = int(time.time())
+    certificate = GrantKeyCertificate(
+        key=key.public.der, not_before=now - _DAY, not_after=now + _GRANT_KEY_LIFE
+    )
+    record = GrantKeyRecord(
+        root=root.public.fingerprint,
+        certificate=root.sign(certificate),
+        not_after=certificate.not_after,
+    )
+    name = key.public.fingerprint
+    return Contents(catalog=Catalog(grant_keys={name: record}), secrets={name: key.private_der()})

@@ -1,0 +1,150 @@
+"""One key store file, live or a backup, with or without a passphrase."""
+
+import functools
+import getpass
+import os
+import secrets
+import unicodedata
+from pathlib import Path
+from typing import Annotated
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+from pydantic import Field
+
+from semiopen.formats.documents import Base64, Document, Record, Sha256
+from semiopen.formats.errors import FormatError, KeyStoreError, NewerFormatError
+from semiopen.formats.files import StrPath, read_capped, write_private
+from semiopen.vendor_sdk.keys.records import Catalog, Contents
+
+_MAX_FILE_BYTES = 256 << 20
+_MAX_PASSPHRASE_BYTES = 4096
+_CONTEXT = b"semiopen.keystore.v1"
+_RESTORE = "Move it aside and run `semiopen keys restore` on a backup."
+
+
+class _Locked(Record):
+    salt: Annotated[Base64, Field(min_length=16, max_length=16)]
+    nonce: Annotated[Base64, Field(min_length=12, max_length=12)]
+    ciphertext: Base64
+
+
+class _Unlocked(Record):
+    secrets: dict[str, Base64] = Field(repr=False)
+    secrets_sha256: Sha256
+
+
+class _File(Document):
+    FORMAT = "semiopen.keystore"
+
+    catalog: Catalog  # When locked, only a copy for listing: the ciphertext holds the real one.
+    unlocked: _Unlocked | None = None
+    locked: _Locked | None = None
+
+
+class Vault:
+    def __init__(self, path: Path, passphrase_file: StrPath | None) -> None:
+        self.path = path
+        self.passphrase_file = passphrase_file
+        self.passphrase: bytes | None = None  # Set by `read`, and used by `write`.
+        self._salt = secrets.token_bytes(16)
+        self._derive = functools.cache(_derive_key)
+
+    def peek(self) -> tuple[Catalog, bool]:
+        """The catalog, and whether the secrets are under a passphrase. Asks for none."""
+        file = self._parse()
+        return file.catalog, file.locked is not None
+
+    def read(self) -> Contents:
+        file = self._parse()
+        if file.locked is not None:
+            return self._unlock(file.locked)
+        if file.unlocked is not None:
+            contents = Contents(catalog=file.catalog, secrets=file.unlocked.secrets)
+            catalog = file.catalog
+            if contents.secrets_sha256 == file.unlocked.secrets_sha256 and (
+                contents.secrets.keys() == {*catalog.roots, *catalog.grant_keys, *catalog.seals}
+            ):
+                self.passphrase = None
+                return contents
+        raise KeyStoreError(f"{self.path} is damaged: its keys fail their checksum.", _RESTORE)
+
+    def write(self, contents: Contents, *, replace: bool = True) -> None:
+        if self.passphrase is None:
+            plain = _Unlocked(secrets=contents.secrets, secrets_sha256=contents.secrets_sha256)
+            file = _File(catalog=contents.catalog, unlocked=plain)
+        else:
+            nonce = secrets.token_bytes(12)
+            cipher = AESGCM(self._derive(self.passphrase, self._salt))
+            ciphertext = cipher.encrypt(nonce, contents.to_bytes(), _CONTEXT)
+            locked = _Locked(salt=self._salt, nonce=nonce, ciphertext=ciphertext)
+            file = _File(catalog=contents.catalog, locked=locked)
+        write_private(self.path, file.to_bytes(indent=1), replace=replace)
+
+    def _parse(self) -> _File:
+        try:
+            return _File.parse(read_capped(self.path, _MAX_FILE_BYTES), str(self.path))
+        except OSError as error:
+            raise KeyStoreError(f"{self.path} cannot be read: {error.strerror}.") from None
+        except NewerFormatError:
+            raise
+        except FormatError as error:
+            raise KeyStoreError(error.message, "It is damaged, or is no key store.") from None
+
+    def _unlock(self, locked: _Locked) -> Contents:
+        passphrase = self.passphrase or read_passphrase(self.passphrase_file, str(self.path))
+        try:
+            cipher = AESGCM(self._derive(passphrase, locked.salt))
+            plain = cipher.decrypt(locked.nonce, locked.ciphertext, _CONTEXT)
+        except InvalidTag:
+            raise KeyStoreError(
+                f"The passphrase is wrong for {self.path}, or the file is damaged."
+            ) from None
+        self.passphrase, self._salt = passphrase, locked.salt
+        return Contents.parse(plain, str(self.path))
+
+
+def _derive_key(passphrase: bytes, salt: bytes) -> bytes:
+    return Scrypt(salt, 32, n=2**17, r=8, p=1).derive(passphrase)
+
+
+def read_passphrase(file: StrPath | None, what: str, *, is_new: bool = False) -> bytes:
+    """From a file or else the terminal; never from an argument or a variable, which others see."""
+    text = _type_passphrase(what, is_new) if file is None else _passphrase_in(Path(file))
+    if not text:
+        raise KeyStoreError(f"The passphrase for {what} is empty.")
+    return unicodedata.normalize("NFC", text).encode()
+
+
+def _passphrase_in(path: Path) -> str:
+    try:
+        with path.expanduser().open("rb") as file:  # May be a pipe from a secret manager.
+            data = file.read(_MAX_PASSPHRASE_BYTES + 1)
+        if len(data) > _MAX_PASSPHRASE_BYTES:
+            raise KeyStoreError(
+                f"The passphrase file {path} is over {_MAX_PASSPHRASE_BYTES} bytes."
+            )
+        is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig").rstrip("\r\n")
+    except OSError as error:
+        raise KeyStoreError(
+            f"The passphrase file {path} cannot be read: {error.strerror}."
+        ) from None
+    except UnicodeDecodeError:
+        raise KeyStoreError(f"The passphrase file {path} is not UTF-8 text.") from None
+
+
+def _type_passphrase(what: str, is_new: bool) -> str:
+    try:
+        # With no terminal, getpass would fall back on standard input, which may carry a request.
+        os.close(os.open("/dev/tty", os.O_RDWR | os.O_NOCTTY))
+        text = getpass.getpass(f"{'New passphrase' if is_new else 'Passphrase'} for {what}: ")
+        if is_new and text != getpass.getpass("Once more: "):
+            raise KeyStoreError("The two passphrases differ.", "Nothing was changed.")
+    except (OSError, EOFError):
+        raise KeyStoreError(
+            f"{what} needs a passphrase, and none could be typed.",
+            "Give a passphrase file by its option, or in SEMIOPEN_PASSPHRASE_FILE.",
+        ) from None
+    return text

@@ -1,0 +1,238 @@
+"""`pack`: from a plaintext model to a sealed, signed package."""
+
+import hashlib
+import json
+import secrets
+import time
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from semiopen.formats.documents import Label, Record
+from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
+from semiopen.formats.files import StrPath, sha256_file
+from semiopen.formats.manifest import MANIFEST_FILE, SHARD_FILE, Manifest, NoDepthError, Selection
+from semiopen.formats.oms import SIGNATURE_FILE, sign_files
+from semiopen.formats.shard import CONFIG_ENTRY, STEM_PREFIX, Seal, seal, unseal
+from semiopen.formats.signing import SigningKey
+from semiopen.formats.tensor_files import TensorSource, TensorSpec
+from semiopen.runtime.enclave.torch_engine.anatomy import attention_windows
+from semiopen.vendor_sdk.checkpoint import Checkpoint, open_checkpoint
+from semiopen.vendor_sdk.keys.records import SealRecord
+from semiopen.vendor_sdk.keys.store import KeyStore
+from semiopen.vendor_sdk.open_shards import pieces, write_open_shards
+from semiopen.vendor_sdk.parity import check_split
+from semiopen.vendor_sdk.progress import Progress, silent
+from semiopen.vendor_sdk.side_files import write_side_files
+from semiopen.vendor_sdk.solid.selection import Settings, select_depth
+from semiopen.vendor_sdk.staging import check_output, staged
+from semiopen.vendor_sdk.streaming import StreamedModel
+
+
+@dataclass(frozen=True)
+class PackResult:
+    output: Path
+    manifest: Manifest
+    signer: str  # The root key's fingerprint.
+    signer_is_new: bool
+
+    @property
+    def layers(self) -> int:
+        return self.manifest.sealed_layers
+
+
+class _Labels(Record):
+    name: Label
+    version: Label
+
+
+def pack(
+    source: StrPath,
+    output: StrPath | None = None,
+    *,
+    epsilon: float | None = None,
+    layers: int | None = None,
+    data: StrPath | Sequence[StrPath] = (),
+    exact: bool = False,
+    max_samples: int | None = None,
+    device: str | None = None,
+    revision: str | None = None,
+    name: str | None = None,
+    version: str | None = None,
+    signer: str | None = None,
+    passphrase_file: StrPath | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> PackResult:
+    """Seal the bottom `layers` of a folder's or hub repo's model, or as many as SOLID chooses.
+
+    `output` defaults to `<source's name>-semiopen` in the working folder. docs/packing.md
+    describes the options.
+    """
+    if layers is not None and (epsilon is not None or data or exact or max_samples is not None):
+        raise SemiOpenError(
+            "layers fixes the depth, so epsilon, data, exact and max_samples would do nothing.",
+            "Give one or the other.",
+        )
+    depth_or_settings = (
+        Settings.read(epsilon, data, exact, max_samples, device) if layers is None else layers
+    )
+    local_source = Path(source).expanduser()
+    folder = Path(output or f"{local_source.resolve().name}-semiopen").expanduser().resolve()
+    store = KeyStore(passphrase_file=passphrase_file)
+    check_output(folder, overwrite, [store.home, *[local_source] * local_source.exists()])
+    store._prepare_to_sign(signer)
+
+    try:
+        with open_checkpoint(source, revision) as checkpoint:
+            labels = _Labels.from_fields(
+                {
+                    "name": checkpoint.source.name if name is None else name,
+                    "version": (checkpoint.source.revision or "1") if version is None else version,
+                },
+                "The name or version",
+            )
+            model = StreamedModel(checkpoint)
+            depth, selection = _choose_depth(model, depth_or_settings, progress)
+            with staged(folder, overwrite) as staging:
+                sealed, stem = _seal_bottom(model, depth, staging, progress)
+                root, is_new = store._signing_root(signer)
+                manifest = _describe(model, depth, selection, labels, sealed, stem, root)
+                record = _finish(model, manifest, staging, root, progress)
+                store._add_seal(record, sealed.key)  # On disk before the package has its name.
+    except OSError as error:
+        raise SemiOpenError(
+            f"Packing stopped at {error.filename or folder}: {error.strerror or error}.",
+            "No package was written.",
+        ) from error
+    return PackResult(folder, manifest, root.public.fingerprint, is_new)
+
+
+def _choose_depth(
+    model: StreamedModel, depth_or_settings: int | Settings, progress: Progress
+) -> tuple[int, Selection | None]:
+    total = model.inventory.total_layers
+    if unexplained := model.inventory.unexplained:
+        warnings.warn(
+            f"{len(unexplained)} tensors that the model does not use, such as {unexplained[0]}, "
+            "are left out.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
+    attention_windows(model.checkpoint.config, 1)  # Refuses now what no depth could seal.
+    if isinstance(depth_or_settings, Settings):
+        selection = select_depth(model.checkpoint, depth_or_settings, progress)
+        if selection.layers is None:
+            raise NoDepthError(selection)
+        return selection.layers, selection
+    if not 1 <= depth_or_settings < total:
+        raise SemiOpenError(
+            f"The model has {total} layers, so layers must be from 1 to {total - 1}."
+        )
+    return depth_or_settings, None
+
+
+def _sources(model: StreamedModel, parts: Sequence[int | None]) -> list[TensorSource]:
+    return [model.checkpoint.tensors[n] for part in parts for n in model.inventory.sources[part]]
+
+
+def _seal_bottom(
+    model: StreamedModel, depth: int, staging: Path, progress: Progress
+) -> tuple[Seal, list[str]]:
+    progress("Sealing", 0, 1)
+    with model.refusing_failures("it does not run a layer at a time"):
+        stem = model.stem_sources()
+    config = json.dumps(model.checkpoint.config_fields).encode()
+    entries = [
+        TensorSource.from_bytes(
+            TensorSpec(name=CONFIG_ENTRY, dtype="U8", shape=[len(config)]), config
+        )
+    ]
+    for tensor in map(model.checkpoint.tensors.__getitem__, stem):
+        renamed = tensor.spec.model_copy(update={"name": STEM_PREFIX + tensor.spec.name})
+        entries.append(TensorSource(renamed, tensor.read))
+    sealed = seal(
+        staging / SHARD_FILE, entries + _sources(model, range(depth)), secrets.token_hex(16)
+    )
+    # From the shard as written, so that this also proves that its key opens it.
+    progress("Checking that split equals whole", 0, 1)
+    check_split(model, unseal(staging / SHARD_FILE, sealed), depth)
+    return sealed, stem
+
+
+def _describe(
+    model: StreamedModel,
+    depth: int,
+    selection: Selection | None,
+    labels: _Labels,
+    sealed: Seal,
+    stem: list[str],
+    root: SigningKey,
+) -> Manifest:
+    return Manifest(
+        name=labels.name,
+        version=labels.version,
+        package_id=sealed.package_id,
+        seal_id=sealed.seal_id,
+        root_key=root.public.der,
+        shard_header_sha256=sealed.header_sha256,
+        source=model.checkpoint.source,
+        model_type=model.checkpoint.config.model_type,
+        sealed_layers=depth,
+        total_layers=model.inventory.total_layers,
+        sealed_parameters=model.inventory.sealed_parameters(depth),
+        total_parameters=model.inventory.total_parameters,
+        stem_tensors=stem,
+        dropped_tensors=model.inventory.dropped,
+        selection=selection,
+    )
+
+
+def _finish(
+    model: StreamedModel, manifest: Manifest, staging: Path, root: SigningKey, progress: Progress
+) -> SealRecord:
+    """Write and sign the rest of the package, and return the key store's record of it."""
+    checkpoint, depth = model.checkpoint, manifest.sealed_layers
+    open_tensors = _sources(model, [None, *range(depth, manifest.total_layers)])
+    sealed_names = [tensor.spec.name for tensor in _sources(model, range(depth))]
+    done, total = 0, sum(tensor.spec.nbytes for tensor in open_tensors)
+
+    def on_bytes(count: int) -> None:
+        nonlocal done
+        done += count
+        progress("Writing the open layers", done, total)
+
+    with ThreadPoolExecutor(1) as pool:
+        source_sha256 = pool.submit(_weights_digest, checkpoint, manifest.dropped_tensors)
+        digests = write_open_shards(staging, open_tensors, sealed_names, on_bytes)
+    write_side_files(checkpoint.folder, staging, checkpoint.config_fields, manifest)
+    (staging / MANIFEST_FILE).write_bytes(manifest.to_bytes(indent=2))
+    for path in staging.rglob("*"):
+        name = path.relative_to(staging).as_posix()
+        if path.is_file() and name not in digests:
+            digests[name] = sha256_file(path)
+    (staging / SIGNATURE_FILE).write_bytes(sign_files(digests, manifest.name, root))
+    return SealRecord(
+        seal_id=manifest.seal_id,
+        package_id=manifest.package_id,
+        name=manifest.name,
+        version=manifest.version,
+        root=root.public.fingerprint,
+        manifest_sha256=digests[MANIFEST_FILE],
+        source_sha256=source_sha256.result(),
+        sealed_layers=depth,
+        created=int(time.time()),
+    )
+
+
+def _weights_digest(checkpoint: Checkpoint, dropped: list[str]) -> str:
+    """The same for the same tensors, however the source was sharded or is split."""
+    digest = hashlib.sha256()
+    for name in sorted(checkpoint.tensors.keys() - set(dropped)):
+        tensor = checkpoint.tensors[name]
+        digest.update(tensor.spec.to_bytes())
+        for piece in pieces(tensor):
+            digest.update(piece)
+    return digest.hexdigest()

@@ -1,0 +1,97 @@
+"""The small files of a package: copied from the source by allow-list, or written for it."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from semiopen.formats.manifest import Manifest
+from semiopen.formats.package import CONFIG_FILE
+
+_CARD = "README.md"
+_STUB = "modeling_semiopen.py"
+
+# An allow-list, since source repos often hold the same weights again in other formats.
+SIDE_FILE_PATTERNS = (
+    _CARD,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
+    "NOTICE*",
+    "Notice*",
+    "COPYING*",
+    "USE_POLICY*",
+)
+# "license*" also matches a customer's licence file or a stray checkpoint, which must not ship.
+_LEGAL_FILE = re.compile(r"(licen[cs]e|notice|copying|use_policy).*", re.IGNORECASE)
+_LEGAL_TEXT = re.compile(r"[\w -]+([.-]\d)*(\.(txt|md|rst|pdf|html))?", re.IGNORECASE)
+
+_STUB_CODE = '''"""Lets AutoModelForCausalLM load this package when given trust_remote_code=True."""
+
+from semiopen import SemiOpenModel
+
+__all__ = ["SemiOpenModel"]
+'''
+
+_NOTICE = """\
+# A semi-open model
+
+The bottom {sealed} of this model's {total} layers are encrypted in `sealed.safetensors`, and run \
+only in an enclave. Load it with the semiopen SDK:
+
+```python
+from semiopen import SemiOpenModel
+
+model = SemiOpenModel.from_pretrained("path/to/this/package", vendor_key="vendor.pem")
+```
+
+Stock loaders stop with a size mismatch, on purpose. Do not pass `ignore_mismatched_sizes=True` to \
+them: the bottom layers would be random. This package has not been audited against distillation.
+"""
+
+
+def write_side_files(
+    source: Path, package: Path, config_fields: dict[str, Any], manifest: Manifest
+) -> None:
+    for path in sorted({path for pattern in SIDE_FILE_PATTERNS for path in source.glob(pattern)}):
+        is_lookalike = _LEGAL_FILE.fullmatch(path.name) and not _LEGAL_TEXT.fullmatch(path.name)
+        if path.is_file() and path.name != _CARD and not is_lookalike:
+            copy = package / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+    # A name that transformers lacks keeps tools from building the stock class from the config.
+    config = {
+        **config_fields,
+        "architectures": ["SemiOpenModel"],
+        "auto_map": {"AutoModelForCausalLM": f"{Path(_STUB).stem}.SemiOpenModel"},
+    }
+    config.pop("transformers_weights", None)
+    config.pop("_name_or_path", None)
+    (package / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+    (package / _STUB).write_text(_STUB_CODE, "utf-8")
+    (package / _CARD).write_text(_card(source / _CARD, manifest), "utf-8")
+
+
+def _card(path: Path, manifest: Manifest) -> str:
+    notice = _NOTICE.format(sealed=manifest.sealed_layers, total=manifest.total_layers)
+    if not path.is_file():
+        return notice
+    card = path.read_text("utf-8-sig", errors="replace")
+    # The hub reads metadata only from the very top of the card.
+    metadata = re.match(r"---\n.*?\n---(\n|\Z)", card, re.DOTALL)
+    top = metadata.group() if metadata else ""
+    return f"{top.rstrip()}\n\n{notice}\n---\n\n{card[len(top) :].lstrip()}".lstrip()

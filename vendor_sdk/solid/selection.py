@@ -1,0 +1,222 @@
+"""SOLID: the fewest bottom layers whose loss, when random, nears a wholly random model's."""
+
+import hashlib
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from semiopen.formats.errors import DataError, SemiOpenError, SemiOpenWarning, SourceError
+from semiopen.formats.files import StrPath
+from semiopen.formats.manifest import DepthScore, Selection
+from semiopen.runtime.devices import pick_device
+from semiopen.vendor_sdk.checkpoint import Checkpoint, open_checkpoint
+from semiopen.vendor_sdk.parity import check_streaming
+from semiopen.vendor_sdk.progress import Progress, silent
+from semiopen.vendor_sdk.samples import default_samples, read_samples
+from semiopen.vendor_sdk.solid.scoring import SEEDS, Block, Scorer, Tick
+from semiopen.vendor_sdk.solid.stopping import looks, sign_is_settled
+from semiopen.vendor_sdk.streaming import StreamedModel
+
+DEFAULT_EPSILON = 0.05
+DEFAULT_MAX_SAMPLES = 512
+_MAX_TOKENS = 512
+_RELIABLE_PARAMETERS = 10**9
+
+
+@dataclass(frozen=True)
+class Settings:
+    """SOLID's inputs, checked and read before any model is fetched."""
+
+    epsilon: float
+    texts: list[str]
+    data: Literal["model-written", "vendor"]
+    exact: bool
+    max_samples: int
+    device: torch.device
+
+    @classmethod
+    def read(
+        cls,
+        epsilon: float | None,
+        data: StrPath | Sequence[StrPath],
+        exact: bool,
+        max_samples: int | None,
+        device: str | None,
+    ) -> "Settings":
+        epsilon = DEFAULT_EPSILON if epsilon is None else epsilon
+        if not 0 <= epsilon < 1:
+            raise SemiOpenError(f"epsilon must be at least 0 and below 1, not {epsilon}.")
+        if max_samples is not None and (exact or max_samples < 1):
+            raise SemiOpenError("max_samples must be at least 1, and cannot be given with exact.")
+        paths = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+        return cls(
+            float(epsilon),
+            read_samples(paths) if paths else default_samples(),
+            "vendor" if paths else "model-written",
+            exact,
+            max_samples or DEFAULT_MAX_SAMPLES,
+            pick_device(device),
+        )
+
+
+def select(
+    source: StrPath,
+    *,
+    epsilon: float = DEFAULT_EPSILON,
+    data: StrPath | Sequence[StrPath] = (),
+    exact: bool = False,
+    max_samples: int | None = None,
+    device: str | None = None,
+    revision: str | None = None,
+    progress: Progress = silent,
+) -> Selection:
+    """Choose how many bottom layers of a folder's or hub repo's model to seal. Writes nothing.
+
+    docs/solid.md describes the method and the options.
+    """
+    settings = Settings.read(epsilon, data, exact, max_samples, device)
+    with open_checkpoint(source, revision) as checkpoint:
+        return select_depth(checkpoint, settings, progress)
+
+
+def select_depth(checkpoint: Checkpoint, settings: Settings, progress: Progress) -> Selection:
+    model = StreamedModel(checkpoint, settings.device)
+    context = getattr(checkpoint.config, "max_position_embeddings", None) or _MAX_TOKENS
+    max_tokens = min(_MAX_TOKENS, context)
+    samples, is_all_data = _tokenize(checkpoint, settings, max_tokens)
+    check_streaming(model)
+    if model.inventory.total_parameters < _RELIABLE_PARAMETERS:
+        warnings.warn(
+            "The model has under 1B parameters, a size at which DD was found to be unreliable.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
+    search = _Search(model, samples, is_all_data, settings, progress)
+    depths: list[DepthScore] = []
+    # In order, since DD is not monotone in depth.
+    for depth in range(1, model.inventory.total_layers):
+        depths.append(search.score(depth))
+        if depths[-1].verdict == "pass":
+            break
+    used = max(depth.samples for depth in depths)
+    by_seed = search.baseline_by_seed(used)
+    return Selection(
+        layers=depths[-1].layers if depths[-1].verdict == "pass" else None,
+        epsilon=settings.epsilon,
+        exact=settings.exact,
+        seeds=list(SEEDS),
+        depths=depths,
+        dd_full=float(by_seed.mean()),
+        dd_full_by_seed=by_seed.tolist(),
+        data=settings.data,
+        samples_read=len(settings.texts),
+        samples_used=used,
+        max_tokens=max_tokens,
+        parameters=model.inventory.total_parameters,
+    )
+
+
+def _shuffled(texts: list[str]) -> list[str]:
+    """An order that is as good as random, yet is fixed by the texts alone."""
+    seen: Counter[str] = Counter()
+
+    def rank(text: str) -> bytes:
+        seen[text] += 1  # Sets copies apart: side by side, they would not be independent draws.
+        return hashlib.sha256(f"{seen[text]}:{text}".encode()).digest()
+
+    return sorted(texts, key=rank)
+
+
+def _tokenize(
+    checkpoint: Checkpoint, settings: Settings, max_tokens: int
+) -> tuple[list[list[int]], bool]:
+    """The samples that may be scored, and whether the cap left none out."""
+    tokenizer = checkpoint.tokenizer()
+    encoded = (tokenizer(text, verbose=False)["input_ids"] for text in _shuffled(settings.texts))
+    usable = (ids for ids in encoded if len(ids) > 1)
+    samples = list(itertools.islice(usable, None if settings.exact else settings.max_samples))
+    if not samples:
+        raise DataError("No sample has two tokens or more, so there is nothing to predict.")
+    if max(map(max, samples)) >= checkpoint.config.vocab_size:
+        raise SourceError("The tokenizer gives ids beyond the model's vocabulary.")
+    if cut := sum(len(ids) > max_tokens for ids in samples):
+        warnings.warn(
+            f"{cut} of {len(samples)} samples are cut to their first {max_tokens} tokens.",
+            SemiOpenWarning,
+            stacklevel=4,
+        )
+    return [ids[:max_tokens] for ids in samples], next(usable, None) is None
+
+
+class _Search:
+    def __init__(
+        self,
+        model: StreamedModel,
+        samples: list[list[int]],
+        is_all_data: bool,
+        settings: Settings,
+        progress: Progress,
+    ) -> None:
+        self._inventory = model.inventory
+        self._scorer = Scorer(model)
+        self._is_all_data = is_all_data
+        self._settings = settings
+        self._progress = progress
+        self._tokens = torch.tensor([len(sample) - 1 for sample in samples])
+        self._rounds = [
+            self._scorer.blocks(samples[start:end])
+            for start, end in itertools.pairwise([0, *looks(len(samples))])
+        ]
+        self._baseline = torch.empty(len(SEEDS), 0, dtype=torch.float64)  # [seeds, samples so far]
+
+    def baseline_by_seed(self, count: int) -> torch.Tensor:
+        return self._baseline[:, :count].sum(1) / self._tokens[:count].sum()
+
+    def score(self, depth: int) -> DepthScore:
+        keep = 1 - self._settings.epsilon
+        losses = self._baseline[:, :0]
+        for blocks in self._rounds:
+            for block in blocks:
+                losses = torch.hstack([losses, self._score_block(depth, block, losses.shape[1])])
+            count = losses.shape[1]
+            # DD reaches the threshold exactly when these add up to zero or more.
+            margins = losses.mean(0) - keep * self._baseline[:, :count].mean(0)
+            if not margins.isfinite().all():
+                raise SourceError(f"The loss is not finite with {depth} random layers.")
+            settled = self._is_all_data and count == len(self._tokens)
+            if not (settled or self._settings.exact):
+                settled = sign_is_settled(margins.tolist(), depth)
+            if settled:
+                break
+        by_seed = losses.sum(1) / self._tokens[:count].sum()
+        dd, dd_full = float(by_seed.mean()), float(self.baseline_by_seed(count).mean())
+        return DepthScore(
+            layers=depth,
+            dd=dd,
+            dd_by_seed=by_seed.tolist(),
+            dd_full=dd_full,
+            threshold=keep * dd_full,
+            samples=count,
+            sealed_share=self._inventory.sealed_parameters(depth)
+            / self._inventory.total_parameters,
+            verdict="unsettled" if not settled else "pass" if dd >= keep * dd_full else "fail",
+        )
+
+    def _score_block(self, depth: int, block: Block, start: int) -> torch.Tensor:
+        span = f"samples {start + 1}-{start + len(block.samples)}"
+        layers = self._inventory.total_layers
+        if self._baseline.shape[1] == start:
+            tick = self._ticker(f"Scoring a random model, {span}", layers)
+            self._baseline = torch.hstack([self._baseline, self._scorer.wholly_random(block, tick)])
+        shared = block.prefix[0] if block.prefix else 0
+        tick = self._ticker(f"Scoring depth {depth}, {span}", layers - shared)
+        return self._scorer.random_below(depth, block, tick)
+
+    def _ticker(self, step: str, layers: int) -> Tick:
+        done = itertools.count(1)
+        return lambda: self._progress(step, next(done), layers * len(SEEDS))

@@ -1,0 +1,88 @@
+"""Making a package folder appear whole or not at all."""
+
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from semiopen.formats.errors import SemiOpenError
+from semiopen.formats.files import sync
+from semiopen.formats.manifest import MANIFEST_FILE
+
+
+def check_output(output: Path, overwrite: bool, must_survive: Sequence[Path]) -> None:
+    for path in must_survive:
+        if path.resolve().is_relative_to(output):
+            raise SemiOpenError(f"The output {output} would hold {path}.", "Choose another folder.")
+    if not output.exists() or (output.is_dir() and not any(output.iterdir())):
+        return
+    if not (output / MANIFEST_FILE).is_file():
+        raise SemiOpenError(
+            f"{output} exists and is not a package, so it is never replaced.",
+            "Choose another folder.",
+        )
+    if not overwrite:
+        raise SemiOpenError(
+            f"{output} holds a package already.", "Choose another folder, or pass --overwrite."
+        )
+
+
+@contextmanager
+def staged(output: Path, overwrite: bool) -> Iterator[Path]:
+    """A hidden folder beside `output` that takes its name if the block succeeds."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(output)
+    folder = output.with_name(f".{output.name}.partial-{secrets.token_hex(8)}")
+    folder.mkdir()
+    try:
+        with _claimed(folder):
+            yield folder
+            for path in (*folder.rglob("*"), folder):
+                sync(path)
+            _publish(folder, output, overwrite)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _publish(folder: Path, output: Path, overwrite: bool) -> None:
+    check_output(output, overwrite, [])  # Again: packing takes long enough for it to change.
+    # Not named "partial", so that a kill between the two renames leaves it to be found.
+    replaced = output.with_name(f"{output.name}.replaced-{secrets.token_hex(4)}")
+    if overwrite and output.exists():
+        output.rename(replaced)
+    try:
+        folder.rename(output)
+    except OSError:
+        if replaced.exists():
+            replaced.rename(output)
+        raise
+    sync(output.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+@contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """The kernel drops this lock when its holder dies, which marks the folder as abandoned."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # Some network file systems cannot lock a folder.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove_abandoned(output: Path) -> None:
+    ours = re.compile(rf"\.{re.escape(output.name)}\.partial-[0-9a-f]{{16}}")
+    for path in output.parent.iterdir():
+        if ours.fullmatch(path.name):
+            with suppress(OSError), _claimed(path):
+                shutil.rmtree(path)

@@ -1,0 +1,140 @@
+"""Running a checkpoint with one part of it in memory at a time."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from semiopen.formats.errors import SemiOpenError
+from semiopen.runtime.enclave.torch_engine.anatomy import layer_input, returns_tuple, unsupported
+from semiopen.runtime.enclave.torch_engine.skeleton import Skeleton
+from semiopen.vendor_sdk.checkpoint import Checkpoint
+from semiopen.vendor_sdk.inventory import Part, take_inventory
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    """What the stock model passes a layer beside the hidden states: masks, rotations and so on."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _LastLayerReached(Exception):
+    pass
+
+
+class StreamedModel:
+    """Computes in fp32 with the stock model's own code."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device | str = "cpu") -> None:
+        self.checkpoint = checkpoint
+        with self.refusing_failures("it cannot be built"):
+            self.skeleton = Skeleton(checkpoint.config, torch.float32, device)
+        self.inventory = take_inventory(checkpoint, self.skeleton)
+        self.layers = self.skeleton.stack.layers
+
+    @contextmanager
+    def refusing_failures(self, reason: str) -> Iterator[None]:
+        """Report a failure inside an architecture's own code as the reason to refuse it."""
+        try:
+            yield
+        except (SemiOpenError, OSError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            detail = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
+            raise unsupported(self.checkpoint.config.model_type, f"{reason} ({detail})") from error
+
+    @contextmanager
+    def loaded(self, part: Part) -> Iterator[None]:
+        filled = self.skeleton.load(self.inventory.sources[part], self.checkpoint.read)
+        try:
+            yield
+        finally:
+            self.skeleton.unload(filled)
+
+    @contextmanager
+    def whole(self, first_layer: int = 0) -> Iterator[Any]:
+        """The stock model, each layer from `first_layer` up being loaded just while it runs."""
+
+        def run(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self.loaded(index):
+                return forward(*args, **kwargs)
+
+        with self.loaded(None), self._intercepted(run, first_layer), torch.no_grad():
+            yield self.skeleton.model
+
+    def embed(self, ids: torch.Tensor) -> tuple[torch.Tensor, list[LayerCall]]:
+        """Layer 0's input [batch, length, width], and each layer's call. Needs the ends loaded."""
+        calls: list[LayerCall] = []
+        inputs: list[torch.Tensor] = []
+
+        def record(index: int, _: Any, *args: Any, **kwargs: Any) -> Any:
+            inputs.append(layer_input(args, kwargs))
+            calls.append(
+                LayerCall(args[1:], {k: v for k, v in kwargs.items() if k != "hidden_states"})
+            )
+            if index == len(self.layers) - 1:
+                raise _LastLayerReached
+            return self._as_output(index, inputs[0])
+
+        try:
+            with self._intercepted(record):
+                self.skeleton.model(input_ids=ids.to(self.skeleton.device), use_cache=False)
+        except _LastLayerReached:
+            pass
+        return inputs[0], calls
+
+    def run_layer(self, index: int, hidden: torch.Tensor, call: LayerCall) -> torch.Tensor:
+        output = self.layers[index](hidden, *call.args, **call.kwargs)
+        result: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
+        return result
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[tokens, vocabulary] from the last layer's [tokens, width]. Needs the ends loaded."""
+        # Through the stock forward pass, which knows the final norm and any scaling or capping.
+        ids = torch.zeros(len(hidden), 1, dtype=torch.long, device=hidden.device)
+        with self._intercepted(lambda index, *_, **__: self._as_output(index, hidden[:, None])):
+            output = self.skeleton.model(
+                input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False
+            )
+        logits: torch.Tensor = output.logits[:, 0]
+        return logits
+
+    def stem_sources(self) -> list[str]:
+        """The checkpoint's names for what runs before layer 0, found by watching a pass."""
+        model, keys = self.skeleton.model, self.skeleton.keys
+        used: set[str] = set()
+
+        def note(path: str, module: nn.Module, _: Any) -> None:
+            used.update(
+                f"{path}.{name}".lstrip(".") for name in (*module._parameters, *module._buffers)
+            )
+
+        with ExitStack() as hooks, self.loaded(None), torch.no_grad():
+            for path, module in model.named_modules():
+                hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, path)))
+            self.embed(torch.zeros(1, 2, dtype=torch.long))
+        stored = {keys.target(source) for source in self.inventory.sources[None]}
+        for pair in model.all_tied_weights_keys.items():
+            used.update(twin for name, twin in (pair, pair[::-1]) if name in used - stored)
+        return [source for source in self.inventory.sources[None] if keys.target(source) in used]
+
+    def _as_output(self, index: int, hidden: torch.Tensor) -> Any:
+        return (hidden, None) if returns_tuple(type(self.layers[index])) else hidden
+
+    @contextmanager
+    def _intercepted(self, handler: Callable[..., Any], first_layer: int = 0) -> Iterator[None]:
+        """Send calls of the layers to `handler(index, stock forward, ...)`."""
+        layers = list(enumerate(self.layers))[first_layer:]
+        for index, layer in layers:
+            layer.forward = functools.partial(handler, index, layer.forward)
+        try:
+            yield
+        finally:
+            for _, layer in layers:
+                del layer.forward
