@@ -1,18 +1,18 @@
 """Bounded reads and durable writes."""
 
 import hashlib
+import io
 import os
 import stat
 import tempfile
 from pathlib import Path
-from typing import BinaryIO
 
 from semiopen.formats.errors import FormatError
 
 StrPath = str | os.PathLike[str]
 
 
-def open_regular(path: Path) -> BinaryIO:
+def open_regular(path: Path) -> io.BufferedReader:
     """Open for reading. A pipe or device in a file's place could block or never end."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -31,7 +31,7 @@ def read_capped(path: Path, max_bytes: int) -> bytes:
 
 def sha256_file(path: Path) -> str:
     with open_regular(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_at(descriptor: int, into: memoryview, offset: int, what: str) -> None:

@@ -36,6 +36,8 @@ class PublicKey:
     @classmethod
     def load(cls, data: bytes, what: str) -> Self:
         """Read a key from DER or PEM."""
+        if data[:2] in (b"\xff\xfe", b"\xfe\xff"):  # PowerShell's `>` writes UTF-16.
+            data = data.decode("utf-16", "replace").encode()
         try:
             if b"-----BEGIN" in data:
                 key = serialization.load_pem_public_key(data[data.index(b"-----BEGIN") :])

@@ -60,7 +60,7 @@ class Chat:
         if temperature is not None:
             options["do_sample"] = temperature > 0
         if temperature:
-            options["temperature"] = temperature
+            options["temperature"] = float(temperature)
         pieces = []
         for piece in self._stream(ids, options):
             pieces.append(piece)

@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, Protocol, Self
 
 from semiopen.formats.errors import EnclaveError
 from semiopen.formats.frames import DTYPE_BYTES, MAX_RELEASES, Dtype, Past, Step, encode_tokens
@@ -110,12 +110,6 @@ class EnclaveClient:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
-
-    def __reduce__(self) -> NoReturn:
-        raise EnclaveError(
-            "A model that is tied to an enclave cannot be pickled.",
-            "Call SemiOpenModel.from_pretrained in each process.",
-        )
 
 
 def _unreachable(error: OSError) -> EnclaveError:

@@ -15,7 +15,7 @@ _USE_2D = "Pass a 2-D attention_mask with 1 for tokens and 0 for padding."
 def padding_bits(
     mask: Any, cache: Any, windows: list[int | None], past_bits: Bits, length: int
 ) -> Bits | None:
-    """[batch, past + length], or None for no mask. `past_bits` is what the cache was filled with."""
+    """[batch, past + length], or None for no mask. The cache was filled with `past_bits`."""
     if mask is None:
         return None
     batch, past_length = past_bits.shape

@@ -1,6 +1,7 @@
 """SemiOpenModel: a package's open layers, stitched to an enclave that runs the sealed ones."""
 
 import functools
+import json
 import os
 import re
 import threading
@@ -12,7 +13,6 @@ from typing import Any, ClassVar, NoReturn
 
 from transformers import PreTrainedConfig
 
-from semiopen.formats.documents import parse_json_object
 from semiopen.formats.errors import IntegrityError, SealedError, SemiOpenError, SemiOpenWarning
 from semiopen.formats.files import StrPath
 from semiopen.formats.home import home_folder
@@ -26,7 +26,7 @@ from semiopen.runtime.connection import Expectation
 from semiopen.runtime.enclave.torch_engine.anatomy import build_config, causal_lm_class, find_stack
 from semiopen.runtime.enclave.torch_engine.skeleton import KeyMap
 from semiopen.runtime.hub import HUB_OPTIONS, local_folder
-from semiopen.runtime.options import refuse_changed_config, refuse_other_weights
+from semiopen.runtime.options import refuse_other_weights, with_checked_config
 from semiopen.runtime.stitching import Stitch, stitch
 from semiopen.runtime.verification import check_signer, unchecked_signer
 
@@ -130,14 +130,13 @@ def _stitched_class(stock: Any, depth: int) -> Any:
 
 def _load_open_layers(package: SignedPackage, options: dict[str, Any]) -> tuple[Any, Any]:
     manifest = package.manifest
-    config = build_config(
-        parse_json_object((package.folder / CONFIG_FILE).read_bytes(), CONFIG_FILE)
+    signed = build_config(json.loads((package.folder / CONFIG_FILE).read_bytes()))
+    stitched = _stitched_class(causal_lm_class(signed), manifest.sealed_layers)
+    model, info = super(SemiOpenModel, stitched).from_pretrained(
+        str(package.folder),
+        **with_checked_config(signed, options)
+        | {"output_loading_info": True, "trust_remote_code": False},
     )
-    stitched = _stitched_class(causal_lm_class(config), manifest.sealed_layers)
-    model, info = super(SemiOpenModel, stitched).from_pretrained(  # type: ignore[misc]
-        str(package.folder), **{**options, "output_loading_info": True, "trust_remote_code": False}
-    )
-    refuse_changed_config(config, model.config)
     if unfilled := sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}):
         raise IntegrityError(f"The package has no weights that fit {', '.join(unfilled[:3])}.")
     # The enclave runs its own copy of these, so training them would only let the two drift apart.

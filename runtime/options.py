@@ -1,5 +1,6 @@
 """transformers' loading options that would silently part a model from its package or enclave."""
 
+import copy
 import re
 from typing import Any
 
@@ -8,6 +9,7 @@ from transformers import PreTrainedConfig
 from semiopen.formats.errors import SealedError
 
 _OTHER_WEIGHTS = ("gguf_file", "key_mapping", "state_dict", "variant")
+_LOADER_OPTIONS = ("dtype", "torch_dtype", "quantization_config")
 _HARMLESS_SETTING = re.compile(
     r"""_name_or_path | architectures | auto_map | dtype | use_cache | return_dict | output_.*
       | .*_token_id | .*(dropout|pdrop).* | quantization_config | distributed_config
@@ -28,11 +30,22 @@ def refuse_other_weights(options: dict[str, Any]) -> None:
         )
 
 
-def refuse_changed_config(signed: PreTrainedConfig, used: PreTrainedConfig) -> None:
-    ours, theirs = signed.to_dict(), used.to_dict()
+def with_checked_config(signed: PreTrainedConfig, options: dict[str, Any]) -> dict[str, Any]:
+    """`options` with every config setting among them moved into one `config`."""
+    given = options.get("config") or signed
+    if not isinstance(given, PreTrainedConfig):
+        raise SealedError("config must be a config object.", "Load it with AutoConfig.")
+    config, rest = copy.deepcopy(given), {}
+    for name, value in options.items():
+        if name not in _LOADER_OPTIONS and hasattr(config, name):
+            setattr(config, name, value)
+        else:
+            rest[name] = value
+    ours, theirs = signed.to_dict(), config.to_dict()
     for name, value in ours.items():
         if theirs.get(name) != value and not _HARMLESS_SETTING.fullmatch(name):
             raise SealedError(
                 f"The config's {name} cannot be changed: the enclave keeps the vendor's value.",
                 "Ask the vendor for a package with that setting.",
             )
+    return rest | {"config": config}

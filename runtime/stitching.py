@@ -96,7 +96,8 @@ class Stitch:
         batch, length, width = embedded.shape
         dtype = _wire_dtype(embedded.dtype)
         past_length = 0 if cache is None else int(cache.get_seq_length(0))
-        history, rows = History(self.package_id), []
+        history = History(self.package_id)
+        rows: list[int] = []
         past_bits = np.empty((batch, 0), np.bool_)
         if past_length:
             history, rows = self._continued_rows(cache.layers[0], past_length, batch)
@@ -130,7 +131,7 @@ class Stitch:
             if rows is not None and len(rows) == batch:
                 return history, rows
         raise SealedError(
-            "This cache was not filled by this package for this batch, or was rebuilt or quantised.",
+            "This cache was filled by another model or batch, or was rebuilt or quantised.",
             "Use a dynamic or static cache, and copy it with copy.deepcopy.",
         )
 
@@ -171,7 +172,7 @@ class SealedLayer(nn.Module):
 
 
 @functools.cache
-def _proxy_class(layer_class: type[nn.Module]) -> type[SealedLayer]:
+def _proxy_class(layer_class: type) -> type[SealedLayer]:
     # transformers finds the layers whose outputs make up hidden_states by their class.
     return type(SealedLayer.__name__, (SealedLayer, layer_class), {})
 
@@ -183,7 +184,7 @@ def stitch(model: Any, depth: int) -> Stitch:
     joined = Stitch(attention_windows(model.config, depth), len(stack.layers), parameters)
     for index in range(depth):
         layer = stack.layers[index]
-        proxy = _proxy_class(type(layer))(joined, index, returns_tuple(type(layer)))
+        proxy = _proxy_class(type(layer))(joined, index, returns_tuple(layer))
         # Some owners read plain settings off each layer, such as its kind of attention.
         for name, value in vars(layer).items():
             if isinstance(value, str | int | float) and not hasattr(proxy, name):
@@ -200,7 +201,7 @@ def _wire_dtype(dtype: torch.dtype) -> Dtype:
         raise SealedError(
             f"The enclave does not compute in {name}.", f"Use {', '.join(DTYPE_BYTES)}."
         )
-    return name  # type: ignore[return-value]
+    return name
 
 
 def _as_ints(tensor: torch.Tensor) -> Ints:

@@ -1,7 +1,10 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
+
+import semiopen
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +14,51 @@ def shared():
         reason = "the public test material is not in ../shared"
         pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def vendor_home(tmp_path_factory):
+    """Keeps every test away from the developer's own keys and settings."""
+    home = tmp_path_factory.mktemp("vendor-home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("SEMIOPEN_")]:
+            patch.delenv(name)
+        patch.setenv("SEMIOPEN_HOME", str(home))
+        yield home
+
+
+@pytest.fixture
+def new_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEMIOPEN_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    from support.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("source") / "tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def package(source, tmp_path_factory):
+    """The tiny Llama with two layers sealed. Tests that change it take `package_copy`."""
+    return semiopen.pack(source, tmp_path_factory.mktemp("packed") / "package", layers=2).output
+
+
+@pytest.fixture
+def package_copy(package, tmp_path):
+    return Path(shutil.copytree(package, tmp_path / "copy"))
+
+
+@pytest.fixture(scope="session")
+def stock(source):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(source)
+
+
+@pytest.fixture(scope="session")
+def model(package):
+    """Also keeps the enclave of `package` running, for every other load of it to share."""
+    return semiopen.SemiOpenModel.from_pretrained(package)

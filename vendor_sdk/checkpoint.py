@@ -1,6 +1,7 @@
 """A vendor's plaintext model, read a tensor at a time."""
 
 import functools
+import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedConfig
 
-from semiopen.formats.documents import parse_json_object
 from semiopen.formats.errors import SourceError
 from semiopen.formats.files import StrPath, open_regular, read_at, read_capped
 from semiopen.formats.manifest import MANIFEST_FILE, Source
@@ -101,8 +101,14 @@ def open_checkpoint(source: StrPath, revision: str | None = None) -> Iterator[Ch
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    data = read_capped(path, _MAX_JSON_BYTES)
-    return parse_json_object(data.removeprefix(b"\xef\xbb\xbf"), str(path))
+    """As leniently as transformers does: real configs repeat keys and hold Infinity."""
+    try:
+        fields = json.loads(read_capped(path, _MAX_JSON_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise SourceError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise SourceError(f"{path} is not a JSON object.")
+    return fields
 
 
 def _weight_files(folder: Path) -> list[str]:

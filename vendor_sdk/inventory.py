@@ -46,7 +46,7 @@ def take_inventory(checkpoint: Checkpoint, skeleton: Skeleton) -> Inventory:
     if len(stack.layers) < 2:
         raise unsupported(checkpoint.config.model_type, "it has too few layers to leave one open")
     sources: dict[Part, list[str]] = {part: [] for part in (None, *range(len(stack.layers)))}
-    dropped = []
+    dropped: list[str] = []
     for source in checkpoint.tensors:
         target = skeleton.keys.target(source)
         (dropped if target is None else sources[stack.layer_of(target)]).append(source)

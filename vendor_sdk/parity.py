@@ -16,6 +16,8 @@ from semiopen.runtime.stitching import stitch
 from semiopen.vendor_sdk.streaming import StreamedModel
 
 _RELATIVE_TOLERANCE = 2e-5  # Of the largest logit.
+_CAUSAL_TOLERANCE = 1e-3  # Looser, as it compares calls of different shapes.
+_PROBE_LENGTH = 9
 
 
 class InProcessEnclave:
@@ -42,6 +44,10 @@ def check_split(model: StreamedModel, unsealed: Mapping[str, PlainTensor], depth
         model.whole() as whole,
     ):
         expected = _probe(whole)
+    # A token's logits must not depend on the tokens after it, or no cache could be exact.
+    shorter, longer = expected[-2 * _PROBE_LENGTH + 1 :].split([_PROBE_LENGTH - 1, _PROBE_LENGTH])
+    if (shorter - longer[:-1]).abs().max() > _CAUSAL_TOLERANCE * longer.abs().max():
+        raise unsupported(model.checkpoint.config.model_type, "its attention is not causal")
     with model.refusing_failures("it does not run with its bottom layers apart"):
         stitch(model.skeleton.model, depth).boundary = InProcessEnclave(unsealed, depth)
         with model.whole(first_layer=depth) as split:
@@ -67,7 +73,7 @@ def check_streaming(model: StreamedModel) -> None:
 
 def _probe_ids(model: Any) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(model.config.vocab_size, (2, 9), generator=generator)
+    return torch.randint(model.config.vocab_size, (2, _PROBE_LENGTH), generator=generator)
 
 
 def _probe(model: Any) -> torch.Tensor:
@@ -82,7 +88,7 @@ def _probe(model: Any) -> torch.Tensor:
         input_ids=ids[swapped, -1:], attention_mask=mask[swapped], cache=first.cache, use_cache=True
     )
     plain = model(input_ids=ids[1:], use_cache=False)
-    return torch.cat([first.logits[mask[:, :-1].bool()], second.logits[:, 0], plain.logits[0]])
+    return torch.cat([second.logits[:, 0], first.logits[mask[:, :-1].bool()], plain.logits[0]])
 
 
 def _compare(model: StreamedModel, expected: torch.Tensor, actual: torch.Tensor, how: str) -> None:

@@ -79,8 +79,8 @@ def write_side_files(
         "architectures": ["SemiOpenModel"],
         "auto_map": {"AutoModelForCausalLM": f"{Path(_STUB).stem}.SemiOpenModel"},
     }
-    config.pop("transformers_weights", None)
-    config.pop("_name_or_path", None)
+    for points_elsewhere in ("transformers_weights", "configuration_files", "_name_or_path"):
+        config.pop(points_elsewhere, None)
     (package / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
     (package / _STUB).write_text(_STUB_CODE, "utf-8")
     (package / _CARD).write_text(_card(source / _CARD, manifest), "utf-8")

@@ -125,7 +125,7 @@ class StreamedModel:
         return [source for source in self.inventory.sources[None] if keys.target(source) in used]
 
     def _as_output(self, index: int, hidden: torch.Tensor) -> Any:
-        return (hidden, None) if returns_tuple(type(self.layers[index])) else hidden
+        return (hidden, None) if returns_tuple(self.layers[index]) else hidden
 
     @contextmanager
     def _intercepted(self, handler: Callable[..., Any], first_layer: int = 0) -> Iterator[None]:

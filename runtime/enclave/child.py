@@ -50,7 +50,7 @@ def main() -> None:
     with report:
         try:
             server = _unseal(launch)
-            listener = socket.create_server(launch.socket, family=socket.AF_UNIX)  # type: ignore[arg-type]
+            listener = socket.create_server(launch.socket, family=socket.AF_UNIX)
         except (SemiOpenError, OSError) as error:
             if not isinstance(error, SemiOpenError):
                 error = EnclaveError(f"The enclave could not start: {error}.")

@@ -73,7 +73,7 @@ class Server:
         send_frame(client, Reply())
 
     def _answer_step(self, client: ssl.SSLSocket, session: Session) -> None:
-        # A bad frame ends the connection, since the stream is then out of step; a bad step does not.
+        # A bad frame ends the connection, whose place in the stream is lost; a bad step does not.
         header, body = receive_frame(client, MAX_STEP_BODY_BYTES)
         try:
             step = Step.parse(header, "The step")

@@ -2,12 +2,18 @@
 
 import functools
 import inspect
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    PreTrainedConfig,
+)
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from semiopen.formats.errors import SourceError, UnsupportedModelError
@@ -26,13 +32,16 @@ def build_config(fields: dict[str, Any]) -> PreTrainedConfig:
     model_type = fields.get("model_type")
     if not isinstance(model_type, str):
         raise SourceError("config.json names no model_type.")
+    if model_type == "mistral" and "layer_types" in fields:
+        model_type = "ministral"  # As AutoConfig has it.
     if model_type not in CONFIG_MAPPING:
         raise unsupported(
             repr(model_type),
             "this transformers does not know it, and the enclave runs no custom code",
         )
     try:
-        config: PreTrainedConfig = CONFIG_MAPPING[model_type].from_dict(dict(fields))
+        decoded = PreTrainedConfig._decode_special_floats({**fields, "model_type": model_type})
+        config: PreTrainedConfig = CONFIG_MAPPING[model_type].from_dict(decoded)
     except Exception as error:  # Each family validates in its own way.
         reason = " ".join(str(error).split())
         raise SourceError(f"transformers refuses config.json: {reason}") from error
@@ -43,7 +52,11 @@ def causal_lm_class(config: PreTrainedConfig) -> Any:
     """The stock class for `config`, if it is a plain decoder-only language model."""
     if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         raise unsupported(config.model_type, "it is an encoder-decoder model")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not getattr(config, "is_decoder", True):
+    # BERT and its kin have a causal class too, and some decoders carry an unused is_decoder=False.
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    )
+    if is_encoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise unsupported(config.model_type, "it is encoder-only, or not a causal language model")
     if config.get_text_config() is not config:
         raise unsupported(config.model_type, "it is multimodal")
@@ -89,10 +102,17 @@ def attention_windows(config: PreTrainedConfig, depth: int) -> list[int | None]:
     return [option.get("sliding_window") for option in options[:depth]]
 
 
+def returns_tuple(layer: nn.Module) -> bool:
+    """Older layers return their attention maps beside the states. Packing checks this guess."""
+    kind: type = type(layer)
+    return _ends_in_tuple(kind)
+
+
 @functools.cache
-def returns_tuple(layer_class: type[nn.Module]) -> bool:
-    # Older layers return their attention maps beside the states. Packing checks this guess.
-    return "output_attentions" in inspect.signature(layer_class.forward).parameters
+def _ends_in_tuple(layer_class: Any) -> bool:
+    # Read from the source, since many layers' annotations name a tuple that they no longer return.
+    returned = re.findall(r"^\s*return (.*)", inspect.getsource(layer_class.forward), re.MULTILINE)
+    return bool(returned and re.match(r"\(|outputs\b|\w+,", returned[-1]))
 
 
 def layer_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:

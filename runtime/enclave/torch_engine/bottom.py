@@ -1,5 +1,6 @@
 """Running the sealed layers with the stock model's own code."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn, cast
@@ -9,7 +10,6 @@ import torch
 from torch import nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from semiopen.formats.documents import parse_json_object
 from semiopen.formats.errors import FormatError
 from semiopen.formats.frames import Dtype
 from semiopen.formats.shard import CONFIG_ENTRY, RESERVED_PREFIX, STEM_PREFIX, PlainTensor
@@ -56,8 +56,7 @@ class TorchEngine:
     """Calls the stock forward pass, which builds every mask, and leaves at the first open layer."""
 
     def __init__(self, unsealed: Mapping[str, PlainTensor], depth: int) -> None:
-        what = "The sealed config"
-        self._config = build_config(parse_json_object(bytes(unsealed[CONFIG_ENTRY].data), what))
+        self._config = build_config(json.loads(bytes(unsealed[CONFIG_ENTRY].data)))
         self._windows = attention_windows(self._config, depth)
         self._weights = {
             name.removeprefix(STEM_PREFIX): view_as_tensor(tensor.spec, tensor.data)

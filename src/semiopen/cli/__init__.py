@@ -31,7 +31,7 @@ class _Group(click.Group):
         note(f"Error: {plain(message)}")
         if hint:
             note(f"Hint: {hint}")
-        ctx.exit(1)
+        raise click.exceptions.Exit(1)
 
 
 @click.group(
