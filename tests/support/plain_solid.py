@@ -1,4 +1,4 @@
-"""SOLID the slow and obvious way: a whole stock model for each depth and seed, a sample at a time."""
+"""SOLID the slow and obvious way: a whole stock model per depth and seed, a sample at a time."""
 
 import hashlib
 
