@@ -12,6 +12,11 @@ from semiopen.formats.errors import FormatError
 StrPath = str | os.PathLike[str]
 
 
+def user_path(path: StrPath) -> Path:
+    """With `~` expanded. Path.expanduser would raise for a name such as `~draft`."""
+    return Path(os.path.expanduser(path))
+
+
 def open_regular(path: Path) -> io.BufferedReader:
     """Open for reading. A pipe or device in a file's place could block or never end."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)

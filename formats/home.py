@@ -5,14 +5,13 @@ from pathlib import Path
 
 import platformdirs
 
+from semiopen.formats.files import user_path
 from semiopen.formats.signing import PublicKey
 
 
 def home_folder() -> Path:
     chosen = os.environ.get("SEMIOPEN_HOME")
-    return (
-        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_data_path("semiopen")
-    )
+    return user_path(chosen).absolute() if chosen else platformdirs.user_data_path("semiopen")
 
 
 def own_root_path(home: Path, key: PublicKey) -> Path:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import AutoTokenizer, StoppingCriteria, StoppingCriteriaList, TextIteratorStreamer
 
 from semiopen.formats.errors import SemiOpenError
@@ -58,9 +59,9 @@ class Chat:
             )
         options: dict[str, Any] = {"max_new_tokens": min(max_new_tokens, room)}
         if temperature is not None:
-            options["do_sample"] = temperature > 0
-        if temperature:
-            options["temperature"] = float(temperature)
+            options["do_sample"] = temperature > 1e-5  # Any colder would overflow the logits.
+            if options["do_sample"]:
+                options["temperature"] = float(temperature)
         pieces = []
         for piece in self._stream(ids, options):
             pieces.append(piece)
@@ -76,9 +77,12 @@ class Chat:
         except UnicodeEncodeError:
             raise SemiOpenError("The prompt is not valid UTF-8.") from None
         if self.tokenizer.chat_template:
-            encoded = self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
-            )
+            try:
+                encoded = self.tokenizer.apply_chat_template(
+                    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+                )
+            except TemplateError as error:
+                raise SemiOpenError(f"The chat template refuses this chat: {error}") from None
         else:
             encoded = self.tokenizer(prompt, return_tensors="pt", verbose=False)
         ids: torch.Tensor = encoded["input_ids"].to(self.model.device)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from semiopen.formats.errors import SourceError
-from semiopen.formats.files import StrPath
+from semiopen.formats.files import StrPath, user_path
 
 HUB_OPTIONS = ("revision", "token", "endpoint", "cache_dir", "local_files_only", "force_download")
 
@@ -14,7 +14,7 @@ def local_folder(
     source: StrPath, options: Mapping[str, Any], patterns: list[str] | None = None
 ) -> Path:
     """`source` itself if it is a folder; else a snapshot of the repo's files that match."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.is_dir():
         return path.absolute()
     if path.exists():

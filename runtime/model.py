@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NoReturn
 from transformers import PreTrainedConfig
 
 from semiopen.formats.errors import IntegrityError, SealedError, SemiOpenError, SemiOpenWarning
-from semiopen.formats.files import StrPath
+from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.home import home_folder
 from semiopen.formats.manifest import Manifest
 from semiopen.formats.package import CONFIG_FILE, SignedPackage, open_package
@@ -85,11 +85,11 @@ class SemiOpenModel:
 
         client = _shared_client(package)
         model, loading_info = _load_open_layers(package, hf_options)
-        client.connect()
+        _connect_or_forget(client)
         model._stitch.boundary = client
         model._stitch.package_id = package.manifest.package_id
         model.semiopen_manifest = package.manifest
-        if not Path(path_or_repo_id).expanduser().is_dir():
+        if not user_path(path_or_repo_id).is_dir():
             model.name_or_path = model.config.name_or_path = str(path_or_repo_id)
         return (model, loading_info) if hf_options.get("output_loading_info") else model
 
@@ -144,7 +144,26 @@ def _load_open_layers(package: SignedPackage, options: dict[str, Any]) -> tuple[
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name in stem:
             parameter.requires_grad_(False)
+    model.register_load_state_dict_pre_hook(functools.partial(_refuse_other_stem, stem))
     return model, info
+
+
+def _refuse_other_stem(
+    stem: set[str | None], model: Any, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    frozen = {id(parameter) for name, parameter in parameters.items() if name in stem}
+    for name, parameter in parameters.items():
+        given = state.get(prefix + name)
+        if (
+            id(parameter) in frozen
+            and given is not None
+            and not given.to(parameter).equal(parameter)
+        ):
+            raise SealedError(
+                f"{name} cannot take other values: the enclave runs its own copy.",
+                "Leave it out, and load with strict=False.",
+            )
 
 
 _clients: "weakref.WeakValueDictionary[tuple[str, Path], EnclaveClient]" = (
@@ -170,3 +189,14 @@ def _shared_client(package: SignedPackage) -> EnclaveClient:
                 stacklevel=3,
             )
         return client
+
+
+def _connect_or_forget(client: EnclaveClient) -> None:
+    try:
+        client.connect()
+    except BaseException:
+        # A traceback can keep the client alive, and a retry must see the settings as mended.
+        with _clients_lock:
+            for key in [key for key, each in _clients.items() if each is client]:
+                del _clients[key]
+        raise

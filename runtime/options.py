@@ -42,8 +42,8 @@ def with_checked_config(signed: PreTrainedConfig, options: dict[str, Any]) -> di
         else:
             rest[name] = value
     ours, theirs = signed.to_dict(), config.to_dict()
-    for name, value in ours.items():
-        if theirs.get(name) != value and not _HARMLESS_SETTING.fullmatch(name):
+    for name in sorted(ours.keys() | theirs.keys()):
+        if theirs.get(name) != ours.get(name) and not _HARMLESS_SETTING.fullmatch(name):
             raise SealedError(
                 f"The config's {name} cannot be changed: the enclave keeps the vendor's value.",
                 "Ask the vendor for a package with that setting.",

@@ -19,6 +19,7 @@ from semiopen.runtime.enclave.torch_engine.anatomy import (
     attention_windows,
     find_stack,
     layer_input,
+    make_rotary_stateless,
     returns_tuple,
 )
 from semiopen.runtime.handles import Handles, newest_handles, write_handles
@@ -183,13 +184,14 @@ def stitch(model: Any, depth: int) -> Stitch:
     parameters = list(inspect.signature(stack.owner.forward).parameters)
     joined = Stitch(attention_windows(model.config, depth), len(stack.layers), parameters)
     for index in range(depth):
-        layer = stack.layers[index]
+        layer: Any = stack.layers[index]
         proxy = _proxy_class(type(layer))(joined, index, returns_tuple(layer))
         # Some owners read plain settings off each layer, such as its kind of attention.
         for name, value in vars(layer).items():
             if isinstance(value, str | int | float) and not hasattr(proxy, name):
                 setattr(proxy, name, value)
         stack.layers[index] = proxy
+    make_rotary_stateless(stack.owner)
     stack.owner.register_forward_pre_hook(joined.before, with_kwargs=True)
     stack.owner.register_forward_hook(joined.after, always_call=True)
     return joined
@@ -205,5 +207,7 @@ def _wire_dtype(dtype: torch.dtype) -> Dtype:
 
 
 def _as_ints(tensor: torch.Tensor) -> Ints:
+    if tensor.is_floating_point():
+        raise SealedError("position_ids must be integers to cross into the seal.")
     # Clipped to values that the enclave refuses, so that none wraps around into a valid one.
     return tensor.cpu().numpy().clip(-2, 2**31 - 1).astype(np.int32)

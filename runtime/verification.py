@@ -2,11 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from semiopen.formats.errors import SignerError
-from semiopen.formats.files import StrPath, read_capped
+from semiopen.formats.files import StrPath, read_capped, user_path
 from semiopen.formats.home import is_own_root
 from semiopen.formats.manifest import MANIFEST_FILE, Manifest
 from semiopen.formats.oms import SIGNATURE_FILE
@@ -39,7 +38,7 @@ def check_signer(package: SignedPackage, vendor_key: StrPath | None) -> Signer:
     if vendor_key is None:
         return "trusted" if is_own_root(package.manifest.root) else "unchecked"
     try:
-        data = read_capped(Path(vendor_key).expanduser(), _MAX_KEY_FILE_BYTES)
+        data = read_capped(user_path(vendor_key), _MAX_KEY_FILE_BYTES)
     except OSError as error:
         raise SignerError(
             f"The vendor key {vendor_key} cannot be read: {error.strerror}.",

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from semiopen.formats.errors import SourceError
-from semiopen.formats.files import StrPath, open_regular, read_at, read_capped
+from semiopen.formats.files import StrPath, open_regular, read_at, read_capped, user_path
 from semiopen.formats.manifest import MANIFEST_FILE, Source
 from semiopen.formats.package import CONFIG_FILE, INDEX_FILE
 from semiopen.formats.tensor_files import TensorSource, parse_header, read_header_bytes
@@ -60,7 +60,7 @@ class Checkpoint:
 @contextmanager
 def open_checkpoint(source: StrPath, revision: str | None = None) -> Iterator[Checkpoint]:
     """Open a folder or a hub repo. From a hub, weights come only once the config is accepted."""
-    is_local = Path(source).expanduser().is_dir()
+    is_local = user_path(source).is_dir()
     if is_local and revision is not None:
         raise SourceError(f"{source} is a folder, so it has no revisions.")
     small_files = [CONFIG_FILE, INDEX_FILE, MANIFEST_FILE, *SIDE_FILE_PATTERNS]

@@ -1,12 +1,13 @@
 """Releasing a content key from this machine's own key store, to a simulated enclave."""
 
+import os
 import secrets
 import time
 from typing import BinaryIO
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
 
-from semiopen.formats.errors import SemiOpenError
+from semiopen.formats.errors import KeyStoreError, SemiOpenError
 from semiopen.formats.frames import Problem
 from semiopen.formats.release import (
     KEY_WRAPPING,
@@ -77,6 +78,11 @@ class LocalGranter:
 def grant_over_pipes(seal_id: str, requests: BinaryIO, answers: BinaryIO) -> bool:
     """Write a challenge, or the reason there can be none, as one line; then answer one request."""
     try:
+        passphrase_file = os.environ.get("SEMIOPEN_PASSPHRASE_FILE", "")
+        if os.path.exists(passphrase_file) and os.path.samestat(
+            os.stat(passphrase_file), os.fstat(requests.fileno())
+        ):
+            raise KeyStoreError("SEMIOPEN_PASSPHRASE_FILE cannot be standard input when loading.")
         granter = LocalGranter(KeyStore(), seal_id)
     except SemiOpenError as error:
         answers.write(Problem.from_error(error).to_bytes() + b"\n")

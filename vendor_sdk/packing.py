@@ -12,7 +12,7 @@ from pathlib import Path
 
 from semiopen.formats.documents import Label, Record
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
-from semiopen.formats.files import StrPath, sha256_file
+from semiopen.formats.files import StrPath, sha256_file, user_path
 from semiopen.formats.manifest import MANIFEST_FILE, SHARD_FILE, Manifest, NoDepthError, Selection
 from semiopen.formats.oms import SIGNATURE_FILE, sign_files
 from semiopen.formats.shard import CONFIG_ENTRY, STEM_PREFIX, Seal, seal, unseal
@@ -79,8 +79,8 @@ def pack(
     depth_or_settings = (
         Settings.read(epsilon, data, exact, max_samples, device) if layers is None else layers
     )
-    local_source = Path(source).expanduser()
-    folder = Path(output or f"{local_source.resolve().name}-semiopen").expanduser().resolve()
+    local_source = user_path(source)
+    folder = user_path(output or f"{local_source.resolve().name}-semiopen").resolve()
     store = KeyStore(passphrase_file=passphrase_file)
     check_output(folder, overwrite, [store.home, *[local_source] * local_source.exists()])
     store._prepare_to_sign(signer)

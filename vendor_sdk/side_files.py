@@ -3,9 +3,11 @@
 import json
 import re
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
+from semiopen.formats.errors import SemiOpenWarning
 from semiopen.formats.manifest import Manifest
 from semiopen.formats.package import CONFIG_FILE
 
@@ -38,7 +40,11 @@ SIDE_FILE_PATTERNS = (
 )
 # "license*" also matches a customer's licence file or a stray checkpoint, which must not ship.
 _LEGAL_FILE = re.compile(r"(licen[cs]e|notice|copying|use_policy).*", re.IGNORECASE)
-_LEGAL_TEXT = re.compile(r"[\w -]+([.-]\d)*(\.(txt|md|rst|pdf|html))?", re.IGNORECASE)
+_LEGAL_TEXT = re.compile(
+    r"(licen[cs]e|notice|copying|use_policy)s?([-_.](model|code|weights|apache|mit|[\d.]*\d))*"
+    r"(\.(txt|md|rst|pdf))?",
+    re.IGNORECASE,
+)
 
 _STUB_CODE = '''"""Lets AutoModelForCausalLM load this package when given trust_remote_code=True."""
 
@@ -68,8 +74,10 @@ def write_side_files(
     source: Path, package: Path, config_fields: dict[str, Any], manifest: Manifest
 ) -> None:
     for path in sorted({path for pattern in SIDE_FILE_PATTERNS for path in source.glob(pattern)}):
-        is_lookalike = _LEGAL_FILE.fullmatch(path.name) and not _LEGAL_TEXT.fullmatch(path.name)
-        if path.is_file() and path.name != _CARD and not is_lookalike:
+        if _LEGAL_FILE.fullmatch(path.name) and not _LEGAL_TEXT.fullmatch(path.name):
+            message = f"{path.name} is left out, since it may not be a licence text."
+            warnings.warn(message, SemiOpenWarning, stacklevel=4)
+        elif path.is_file() and path.name != _CARD:
             copy = package / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)

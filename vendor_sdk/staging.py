@@ -12,6 +12,8 @@ from pathlib import Path
 from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.files import sync
 from semiopen.formats.manifest import MANIFEST_FILE
+from semiopen.formats.oms import SIGNATURE_FILE
+from semiopen.formats.package import open_package
 
 
 def check_output(output: Path, overwrite: bool, must_survive: Sequence[Path]) -> None:
@@ -29,6 +31,13 @@ def check_output(output: Path, overwrite: bool, must_survive: Sequence[Path]) ->
         raise SemiOpenError(
             f"{output} holds a package already.", "Choose another folder, or pass --overwrite."
         )
+    ours = {SIGNATURE_FILE, *open_package(output).digests}
+    for path in output.rglob("*"):
+        if not path.is_dir() and (name := path.relative_to(output).as_posix()) not in ours:
+            raise SemiOpenError(
+                f"{output} also holds {name!r}, which is no part of the package and would be lost.",
+                "Move it away, or choose another folder.",
+            )
 
 
 @contextmanager

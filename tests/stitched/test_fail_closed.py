@@ -139,9 +139,14 @@ def test_options_that_would_part_the_model_from_its_enclave_are_refused(
         SemiOpenModel.from_pretrained(package, **options)
 
 
-def test_a_changed_config_cannot_bring_in_random_weights(model, package):
-    config = AutoConfig.from_pretrained(package, attention_bias=True)
-    with pytest.raises(semiopen.SealedError, match="attention_bias"):
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("attention_bias", True), ("transformers_weights", "x/y.safetensors"), ("is_causal", False)],
+)
+def test_a_changed_config_cannot_bring_in_other_weights_or_masks(model, package, name, value):
+    config = AutoConfig.from_pretrained(package)
+    setattr(config, name, value)
+    with pytest.raises(semiopen.SealedError, match=name):
         SemiOpenModel.from_pretrained(package, config=config, ignore_mismatched_sizes=True)
 
 

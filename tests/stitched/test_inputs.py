@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoTokenizer, TextStreamer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import semiopen
-from support.tiny import VOCABULARY, generated, left_padded, prompts
+from support.tiny import VOCABULARY, generated, left_padded, prompts, save_model
 
 
 def causal_mask(padding):
@@ -103,3 +103,28 @@ def test_resizing_and_saving_are_refused(model, tmp_path):
     with pytest.raises(semiopen.SealedError, match="cannot be saved"):
         model.save_pretrained(tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+def test_fractional_positions_are_refused(model):
+    with pytest.raises(semiopen.SealedError, match="must be integers"):
+        model(prompts(), position_ids=torch.arange(10)[None] / 2)
+
+
+def test_a_state_dict_loads_unless_it_changes_the_embedding(model):
+    twin, state = copy.deepcopy(model), dict(model.state_dict())
+    state["lm_head.weight"] = state["lm_head.weight"] * 2
+    twin.load_state_dict(state)
+    torch.testing.assert_close(twin(prompts()).logits, 2 * model(prompts()).logits)
+    state["model.embed_tokens.weight"] = state["model.embed_tokens.weight"] + 1
+    with pytest.raises(semiopen.SealedError, match="embed_tokens"):
+        twin.load_state_dict(state)
+
+
+def test_dynamic_rotary_scaling_does_not_depend_on_earlier_calls(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    source = save_model(tmp_path / "source", max_position_embeddings=16, rope_parameters=rope)
+    package = semiopen.pack(source, tmp_path / "package", layers=2).output
+    stitched = semiopen.SemiOpenModel.from_pretrained(package)
+    for length in (100, 24, 8):
+        fresh, ids = AutoModelForCausalLM.from_pretrained(source), prompts(1, length)
+        torch.testing.assert_close(stitched(ids).logits, fresh(ids).logits, atol=1e-4, rtol=0)

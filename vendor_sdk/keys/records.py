@@ -1,6 +1,7 @@
 """What the key store holds, and the rule that it only ever grows."""
 
 import hashlib
+import json
 from typing import Self, TypeVar
 
 from pydantic import Field
@@ -20,6 +21,7 @@ class RootRecord(Record):
 class GrantKeyRecord(Record):
     root: Sha256
     certificate: Envelope
+    not_before: Count
     not_after: Count
 
 
@@ -49,10 +51,15 @@ class Contents(Record):
     secrets: dict[str, Base64] = Field(default_factory=dict, repr=False)  # By the same names.
 
     @property
-    def secrets_sha256(self) -> str:
-        """Shows up damage to a store or backup at once, not when the key is next needed."""
-        lines = (f"{name}:{secret.hex()}\n" for name, secret in sorted(self.secrets.items()))
-        return hashlib.sha256("".join(lines).encode()).hexdigest()
+    def checksum(self) -> str:
+        """Shows up damage at once, not when a key is next needed.
+
+        Fields at their defaults are left out, so that a release can add one.
+        """
+        fields = self.model_dump(mode="json", exclude_defaults=True)
+        return hashlib.sha256(
+            json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
+        ).hexdigest()
 
     def merged(self, other: Self) -> Self:
         ours, theirs = self.catalog, other.catalog

@@ -5,12 +5,11 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from filelock import FileLock
 
 from semiopen.formats.errors import KeyStoreError, MissingKeyError, SemiOpenWarning, SignerError
-from semiopen.formats.files import StrPath, sync, write_private
+from semiopen.formats.files import StrPath, sync, user_path, write_private
 from semiopen.formats.home import home_folder, own_root_path
 from semiopen.formats.release import GrantKeyCertificate
 from semiopen.formats.signing import Envelope, PublicKey, SigningKey
@@ -38,7 +37,7 @@ class KeyStore:
     def __init__(
         self, home: StrPath | None = None, *, passphrase_file: StrPath | None = None
     ) -> None:
-        self.home = home_folder() if home is None else Path(home).expanduser().absolute()
+        self.home = home_folder() if home is None else user_path(home).absolute()
         passphrase_file = passphrase_file or os.environ.get("SEMIOPEN_PASSPHRASE_FILE") or None
         self._vault = Vault(self.home / "keys" / "keystore.json", passphrase_file)
 
@@ -51,6 +50,7 @@ class KeyStore:
 
     def create(self) -> tuple[str, bool]:
         """Make a root key unless there is one. Returns its fingerprint, and whether it is new."""
+        self._prepare_to_sign(None)
         root, is_new = self._signing_root(None)
         return root.public.fingerprint, is_new
 
@@ -84,7 +84,7 @@ class KeyStore:
     def backup(self, path: StrPath, *, backup_passphrase_file: StrPath | None = None) -> None:
         """Copy every key to a new owner-only file, under this store's passphrase or its own."""
         contents = self._read_existing()
-        backup = Vault(Path(path).expanduser(), None)
+        backup = Vault(user_path(path), None)
         backup.passphrase = self._vault.passphrase
         if backup_passphrase_file is not None:
             backup.passphrase = read_passphrase(backup_passphrase_file, "the backup")
@@ -97,17 +97,17 @@ class KeyStore:
 
     def restore(self, path: StrPath, *, backup_passphrase_file: StrPath | None = None) -> int:
         """Merge a backup in, and return how many keys were new."""
-        backup = Vault(
-            Path(path).expanduser(), backup_passphrase_file or self._vault.passphrase_file
-        )
+        backup = Vault(user_path(path), backup_passphrase_file or self._vault.passphrase_file)
         restored = backup.read()
         with self._locked():
-            if not self._exists():
+            if not self._exists() and not self._vault.passphrase_file:
                 # A new store is no less protected than its backup.
                 self._vault.passphrase = backup.passphrase
             before = self._read()
             after = before.merged(restored)
             self._write(after)
+        if backup.passphrase is not None:
+            self._warn_if_unprotected("The backup has a passphrase")
         if restored.catalog.signer != after.catalog.signer:
             warnings.warn(
                 f"The backup's root key is {restored.catalog.signer}, but `pack` still signs with "
@@ -123,10 +123,13 @@ class KeyStore:
             self._find_root(self.catalog(), fingerprint)
         with self._locked():
             self._read()
-        if self._vault.passphrase_file and self._vault.passphrase is None:
+        if self._vault.passphrase_file:
+            self._warn_if_unprotected("A passphrase file was given")
+
+    def _warn_if_unprotected(self, expectation: str) -> None:
+        if self._vault.passphrase is None:
             warnings.warn(
-                "A passphrase file was given, but the key store has no passphrase. "
-                "`semiopen keys protect` sets one.",
+                f"{expectation}, but the key store has none. `semiopen keys protect` sets one.",
                 SemiOpenWarning,
                 stacklevel=3,
             )
@@ -166,7 +169,11 @@ class KeyStore:
     def _grant_key(self, root: str) -> tuple[SigningKey, Envelope]:
         """This root's newest grant key with its certificate, replaced when it nears its end."""
         contents = self._read()
-        keys = {name: key for name, key in contents.catalog.grant_keys.items() if key.root == root}
+        keys = {
+            name: key
+            for name, key in contents.catalog.grant_keys.items()
+            if key.root == root and key.not_before <= time.time()  # A fast clock may have made one.
+        }
         name = max(keys, key=lambda name: keys[name].not_after, default=None)
         if name is None or keys[name].not_after < time.time() + _GRANT_KEY_RENEWAL:
             added = _new_grant_key(SigningKey.load(contents.secrets[root], "The root key"))
@@ -259,6 +266,7 @@ def _new_grant_key(root: SigningKey) -> Contents:
     record = GrantKeyRecord(
         root=root.public.fingerprint,
         certificate=root.sign(certificate),
+        not_before=certificate.not_before,
         not_after=certificate.not_after,
     )
     name = key.public.fingerprint

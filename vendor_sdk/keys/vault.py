@@ -15,13 +15,13 @@ from pydantic import Field
 
 from semiopen.formats.documents import Base64, Document, Record, Sha256
 from semiopen.formats.errors import FormatError, KeyStoreError, NewerFormatError
-from semiopen.formats.files import StrPath, read_capped, write_private
+from semiopen.formats.files import StrPath, read_capped, user_path, write_private
+from semiopen.formats.signing import PublicKey
 from semiopen.vendor_sdk.keys.records import Catalog, Contents
 
 _MAX_FILE_BYTES = 256 << 20
 _MAX_PASSPHRASE_BYTES = 4096
 _CONTEXT = b"semiopen.keystore.v1"
-_RESTORE = "Move it aside and run `semiopen keys restore` on a backup."
 
 
 class _Locked(Record):
@@ -32,7 +32,7 @@ class _Locked(Record):
 
 class _Unlocked(Record):
     secrets: dict[str, Base64] = Field(repr=False)
-    secrets_sha256: Sha256
+    checksum: Sha256
 
 
 class _File(Document):
@@ -54,25 +54,33 @@ class Vault:
     def peek(self) -> tuple[Catalog, bool]:
         """The catalog, and whether the secrets are under a passphrase. Asks for none."""
         file = self._parse()
+        for fingerprint, root in file.catalog.roots.items():
+            if PublicKey(root.public_key).fingerprint != fingerprint:
+                raise self._damaged()
         return file.catalog, file.locked is not None
 
     def read(self) -> Contents:
         file = self._parse()
         if file.locked is not None:
-            return self._unlock(file.locked)
-        if file.unlocked is not None:
+            contents = self._unlock(file.locked)
+            if contents.catalog == file.catalog:
+                return contents
+        elif file.unlocked is not None:
             contents = Contents(catalog=file.catalog, secrets=file.unlocked.secrets)
-            catalog = file.catalog
-            if contents.secrets_sha256 == file.unlocked.secrets_sha256 and (
-                contents.secrets.keys() == {*catalog.roots, *catalog.grant_keys, *catalog.seals}
-            ):
+            if contents.checksum == file.unlocked.checksum:
                 self.passphrase = None
                 return contents
-        raise KeyStoreError(f"{self.path} is damaged: its keys fail their checksum.", _RESTORE)
+        raise self._damaged()
+
+    def _damaged(self) -> KeyStoreError:
+        return KeyStoreError(
+            f"{self.path} is damaged: its contents fail their check.",
+            "Move it aside and run `semiopen keys restore` on a good backup.",
+        )
 
     def write(self, contents: Contents, *, replace: bool = True) -> None:
         if self.passphrase is None:
-            plain = _Unlocked(secrets=contents.secrets, secrets_sha256=contents.secrets_sha256)
+            plain = _Unlocked(secrets=contents.secrets, checksum=contents.checksum)
             file = _File(catalog=contents.catalog, unlocked=plain)
         else:
             nonce = secrets.token_bytes(12)
@@ -119,7 +127,7 @@ def read_passphrase(file: StrPath | None, what: str, *, is_new: bool = False) ->
 
 def _passphrase_in(path: Path) -> str:
     try:
-        with path.expanduser().open("rb") as file:  # May be a pipe from a secret manager.
+        with user_path(path).open("rb") as file:  # May be a pipe from a secret manager.
             data = file.read(_MAX_PASSPHRASE_BYTES + 1)
         if len(data) > _MAX_PASSPHRASE_BYTES:
             raise KeyStoreError(
@@ -145,6 +153,6 @@ def _type_passphrase(what: str, is_new: bool) -> str:
     except (OSError, EOFError):
         raise KeyStoreError(
             f"{what} needs a passphrase, and none could be typed.",
-            "Give a passphrase file by its option, or in SEMIOPEN_PASSPHRASE_FILE.",
+            "Name a file that holds it in SEMIOPEN_PASSPHRASE_FILE.",
         ) from None
     return text

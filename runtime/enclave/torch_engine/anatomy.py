@@ -115,6 +115,23 @@ def _ends_in_tuple(layer_class: Any) -> bool:
     return bool(returned and re.match(r"\(|outputs\b|\w+,", returned[-1]))
 
 
+def make_rotary_stateless(owner: nn.Module) -> None:
+    """Dynamic rotary scaling remembers the longest call so far, which would let one client's
+    calls change another's results. Have each call start as on a freshly loaded model.
+    """
+    if any("dynamic" in str(getattr(module, "rope_type", "")) for module in owner.children()):
+        owner.register_forward_pre_hook(_reset_rotary)
+
+
+def _reset_rotary(owner: nn.Module, _: Any) -> None:
+    rotary: Any
+    for rotary in owner.children():
+        if "dynamic" in str(kinds := getattr(rotary, "rope_type", "")):
+            zero = torch.zeros(1, 1, dtype=torch.long, device=next(rotary.buffers()).device)
+            for layer_type in [(kind,) for kind in kinds] if isinstance(kinds, dict) else [()]:
+                rotary(zero.float(), zero, *layer_type)  # A short call is what resets it.
+
+
 def layer_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
     hidden: torch.Tensor = args[0] if args else kwargs["hidden_states"]
     return hidden

@@ -18,7 +18,11 @@ from transformers.core_model_loading import (
 
 from semiopen.formats.errors import SourceError
 from semiopen.formats.tensor_files import TensorSpec
-from semiopen.runtime.enclave.torch_engine.anatomy import causal_lm_class, find_stack
+from semiopen.runtime.enclave.torch_engine.anatomy import (
+    causal_lm_class,
+    find_stack,
+    make_rotary_stateless,
+)
 
 TORCH_DTYPES = {
     "BOOL": torch.bool,
@@ -82,6 +86,7 @@ class Skeleton:
             model = causal_lm_class(config)._from_config(copy.deepcopy(config), dtype=dtype)
         self.model = model.eval().requires_grad_(False)
         self.stack = find_stack(model)
+        make_rotary_stateless(self.stack.owner)
         self.keys = KeyMap(model)
         self.device = torch.device(device)
         self.slots: dict[str, torch.Tensor] = dict(model.state_dict())  # Shapes and dtypes.

@@ -43,11 +43,12 @@ def run(
     if prompt is not None:
         answer(prompt)
     elif not sys.stdin.isatty():
-        for line in filter(None, map(str.strip, sys.stdin)):
-            answer(line)
+        while (line := _read_line()) is not None:
+            if line.strip():
+                answer(line)
     else:
         note("Ctrl-C stops a reply. Ctrl-D ends the chat.")
-        while (typed := _read_line()) is not None:
+        while (typed := _read_line("> ")) is not None:
             try:
                 if typed.strip():
                     answer(typed)
@@ -57,7 +58,7 @@ def run(
                 note(f"Error: {error}")
 
 
-def _read_line() -> str | None:
-    click.echo("> ", nl=False, err=True)
-    line = sys.stdin.readline()
-    return line.rstrip("\n") if line else None
+def _read_line(prompt: str = "") -> str | None:
+    click.echo(prompt, nl=False, err=True)
+    line = sys.stdin.buffer.readline()
+    return line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n") if line else None
