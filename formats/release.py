@@ -67,6 +67,7 @@ class Claims(Record):
 class Evidence(Record):
     tee: TeeKind
     report: Base64
+    certificates: Base64 = b""  # From the host, so never trusted in themselves.
 
 
 class Request(Document):

@@ -184,8 +184,9 @@ def stitch(model: Any, depth: int) -> Stitch:
     parameters = list(inspect.signature(stack.owner.forward).parameters)
     joined = Stitch(attention_windows(model.config, depth), len(stack.layers), parameters)
     for index in range(depth):
-        layer: Any = stack.layers[index]
-        proxy = _proxy_class(type(layer))(joined, index, returns_tuple(layer))
+        layer = stack.layers[index]
+        layer_class: type = type(layer)
+        proxy = _proxy_class(layer_class)(joined, index, returns_tuple(layer))
         # Some owners read plain settings off each layer, such as its kind of attention.
         for name, value in vars(layer).items():
             if isinstance(value, str | int | float) and not hasattr(proxy, name):
