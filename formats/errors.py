@@ -52,8 +52,12 @@ class MissingKeyError(KeyStoreError):
     """The key store does not hold the key that is needed."""
 
 
+class LicenseError(SemiOpenError):
+    """A licence cannot be issued, changed or used, or has run out."""
+
+
 class GrantError(SemiOpenError):
-    """The vendor refused a request for a key, or the enclave refused the answer."""
+    """The vendor could not be asked for a key or refused, or the enclave refused the answer."""
 
 
 class EnclaveError(SemiOpenError):

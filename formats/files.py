@@ -7,7 +7,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from semiopen.formats.errors import FormatError
+from semiopen.formats.errors import FormatError, SourceError
 
 StrPath = str | os.PathLike[str]
 
@@ -32,6 +32,17 @@ def read_capped(path: Path, max_bytes: int) -> bytes:
         if size > max_bytes:
             raise FormatError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
         return file.read(size)
+
+
+def read_carried(path: StrPath, max_bytes: int, what: str) -> bytes:
+    """A small text file as UTF-8, though mail or a Windows editor may have re-encoded it."""
+    try:
+        data = read_capped(user_path(path), max_bytes)
+    except OSError as error:
+        raise SourceError(f"{what} {path} cannot be read: {error.strerror}.") from None
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        return data.decode("utf-16", "replace").encode()
+    return data.removeprefix(b"\xef\xbb\xbf")
 
 
 def sha256_file(path: Path) -> str:

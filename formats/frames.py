@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import time
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -18,7 +19,7 @@ MAX_HEADER_BYTES = 256 << 10
 MAX_BATCH = 4096
 MAX_LENGTH = 1 << 20  # Tokens in one row, cached ones included. Also bounds the positions.
 MAX_CALL_TOKENS = 1 << 20
-MAX_STEP_BODY_BYTES = 64 << 20
+MAX_STEP_BODY_BYTES = 16 << 20
 MAX_RELEASES = 1024
 
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -77,6 +78,8 @@ _ERROR_CODES: dict[str, type[errors.SemiOpenError]] = {
     "integrity": errors.IntegrityError,
     "signer": errors.SignerError,
     "grant": errors.GrantError,
+    "license": errors.LicenseError,
+    "source": errors.SourceError,
     "unsupported_model": errors.UnsupportedModelError,
 }
 
@@ -97,11 +100,32 @@ class Problem(OpenRecord):
         return _ERROR_CODES.get(self.code, errors.EnclaveError)(self.message, self.hint)
 
 
+class Status(OpenRecord):
+    """An enclave's state. The figures of its lease and licence are None if it has no licence."""
+
+    package_id: RandomId
+    seal_id: RandomId
+    tee: str
+    clients: Count
+    cache_bytes: Count
+    tokens_used: Count
+    license_id: RandomId | None = None
+    lease: Count | None = None
+    tokens_left: Count | None = None
+    seconds_left: Count | None = None
+    license_tokens_left: Count | None = None  # Beyond `tokens_left`, as of the last grant.
+    license_expires: Count | None = None
+    renewal: str | None = None  # Why a renewal that is due has not come.
+    notices: dict[str, str] = Field(default_factory=dict)
+
+
 class Reply(OpenRecord):
     """Answers a login or a step. After a step, the body holds [batch, length, width] values."""
 
     problem: Problem | None = None
     state: RandomId | None = None
+    status: Status | None = None  # After a login.
+    notices: dict[str, str] = Field(default_factory=dict)  # Of what is running out, by kind.
 
 
 def encode_tokens(ids: Ints, positions: Ints | None, attended: Bits | None) -> bytes:
@@ -137,23 +161,39 @@ def send_frame(peer: socket.socket, header: Record, body: bytes | memoryview = b
         peer.sendall(body)
 
 
-def receive_frame(peer: socket.socket, max_body_bytes: int) -> tuple[bytes, bytearray]:
-    """The next frame's header and body. Raises ConnectionError when the peer has gone."""
-    header_bytes, body_bytes = _PREFIX.unpack(_receive(peer, _PREFIX.size))
+def receive_frame(
+    peer: socket.socket, max_body_bytes: int, seconds: float | None = None, may_idle: bool = False
+) -> tuple[bytes, bytearray]:
+    """The next frame's header and body. Raises ConnectionError when the peer has gone.
+
+    The whole frame must come within `seconds`, counted from its first byte if the peer `may_idle`.
+    """
+    prefix = bytearray(_PREFIX.size)
+    rest = memoryview(prefix)
+    if may_idle:
+        peer.settimeout(None)
+        rest = rest[peer.recv_into(rest) :]
+    deadline = None if seconds is None else time.monotonic() + seconds
+    _fill(peer, rest, deadline)
+    header_bytes, body_bytes = _PREFIX.unpack(prefix)
     if header_bytes > MAX_HEADER_BYTES or body_bytes > max_body_bytes:
         raise errors.FormatError(
             f"A frame is past the limit of {MAX_HEADER_BYTES:,} bytes of header "
             f"and {max_body_bytes:,} of body."
         )
-    return bytes(_receive(peer, header_bytes)), _receive(peer, body_bytes)
+    header, body = bytearray(header_bytes), bytearray(body_bytes)
+    for part in (header, body):
+        _fill(peer, memoryview(part), deadline)
+    return bytes(header), body
 
 
-def _receive(peer: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    rest = memoryview(data)
+def _fill(peer: socket.socket, rest: memoryview, deadline: float | None) -> None:
     while len(rest):
+        if deadline is not None:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError("The peer is too slow.")
+            peer.settimeout(left)
         count = peer.recv_into(rest)
         if count == 0:
             raise ConnectionResetError("The peer closed the connection.")
         rest = rest[count:]
-    return data

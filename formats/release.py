@@ -3,6 +3,7 @@
 docs/protocol.md specifies them. The same bytes travel over any grant source.
 """
 
+import enum
 import hashlib
 from typing import Annotated
 
@@ -18,6 +19,26 @@ MAX_MESSAGE_BYTES = 256 << 10
 KEY_WRAPPING = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 TeeKind = Annotated[str, StringConstraints(pattern=r"^[a-z0-9-]{1,32}$")]
+
+
+class Check(enum.IntEnum):
+    """What a request must pass. docs/protocol.md and every refusal use these numbers."""
+
+    LICENSE = 1
+    HOLDER = 2
+    REVOCATION = 3
+    EXPIRY = 4
+    NONCE = 5
+    ROOT = 6
+    PACKAGE = 7
+    TEE_KIND = 8
+    AUTHENTICITY = 9
+    BINDING = 10
+    MEASUREMENT = 11
+    CHIP = 12
+    TCB = 13
+    ALLOWANCE = 14
+    RUNNING = 15
 
 
 class Challenge(Document):
@@ -37,6 +58,8 @@ class Claims(Record):
     root_fingerprint: Sha256
     license_sha256: Sha256 | None
     tls_certificate_sha256: Sha256
+    enclave_key: Annotated[Base64, Field(max_length=200)]  # Signs the statement at the end.
+    unused_tokens: Count  # Carried over from the lease before.
 
     @property
     def report_data(self) -> bytes:
@@ -51,6 +74,8 @@ class Claims(Record):
             bytes.fromhex(self.root_fingerprint),
             bytes.fromhex(self.license_sha256 or ""),
             bytes.fromhex(self.tls_certificate_sha256),
+            self.enclave_key,
+            self.unused_tokens.to_bytes(8, "big"),
         )
         return hashlib.sha512(b"".join(len(f).to_bytes(4, "big") + f for f in fields)).digest()
 
@@ -70,11 +95,37 @@ class Evidence(Record):
     certificates: Base64 = b""  # From the host, so never trusted in themselves.
 
 
+class HolderProof(Document):
+    """Signed by a licence's holder key: this request is the holder's."""
+
+    FORMAT = "semiopen.holder-proof"
+
+    request_sha256: Sha256
+
+
 class Request(Document):
     FORMAT = "semiopen.request"
 
     claims: Claims
     evidence: Evidence
+    terms: Envelope | None = None
+    holder_proof: Envelope | None = None
+
+
+class Usage(Document):
+    """Signed by an enclave as it stops: the tokens that it used in its whole life."""
+
+    FORMAT = "semiopen.usage"
+
+    license_id: RandomId
+    used_tokens: Count
+
+
+class Statement(Document):
+    FORMAT = "semiopen.statement"
+
+    license_id: RandomId
+    usage: Envelope
 
 
 class GrantKeyCertificate(Document):
@@ -87,6 +138,19 @@ class GrantKeyCertificate(Document):
     not_after: Count
 
 
+class Lease(Record):
+    number: Count  # Counts this enclave's leases, from 1.
+    tokens: Count  # Added to those that the enclave carried over.
+    seconds: Count  # From when the enclave accepts it.
+    license_id: RandomId
+    # The licence as the ledger has it now, which a renewal may have changed.
+    lease_tokens: Count
+    lease_seconds: Count
+    license_tokens: Count
+    license_tokens_left: Count
+    license_expires: Count
+
+
 class Grant(Document):
     FORMAT = "semiopen.grant"
 
@@ -96,9 +160,7 @@ class Grant(Document):
     seal_id: RandomId
     tee: TeeKind
     tls_certificate_sha256: Sha256
-    lease: Count
-    tokens: Count | None  # None, like `seconds`, means unmetered: only without a licence.
-    seconds: Count | None
+    lease: Lease | None  # None is unmetered, and only for a request with no licence.
     issued_at: Count
     wrapped_key: Base64
 
@@ -125,6 +187,9 @@ class Failure(Record):
     check: Count
     reason: str
 
+    def __str__(self) -> str:
+        return f"Check {self.check}: {self.reason}"
+
 
 class Answer(Document):
     """A grant, or every check that the request failed."""
@@ -133,3 +198,12 @@ class Answer(Document):
 
     granted: SignedGrant | None = None
     failures: list[Failure] = Field(default_factory=list)
+
+
+class RefusalError(GrantError):
+    """The vendor refused a request. `failures` holds every check that it failed."""
+
+    def __init__(self, failures: list[Failure]) -> None:
+        super().__init__(" ".join(["The vendor refused to release the key.", *map(str, failures)]))
+        self.args = (failures,)
+        self.failures = failures

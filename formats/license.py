@@ -1,0 +1,106 @@
+"""A licence: terms that the root signed, and the private key of their holder."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from semiopen.formats.documents import Base64, Count, Document, Label, RandomId, Record
+from semiopen.formats.errors import FormatError, LicenseError
+from semiopen.formats.files import StrPath, read_carried
+from semiopen.formats.hardware import HARDWARE_KINDS, HardwarePolicy
+from semiopen.formats.package import SignedPackage
+from semiopen.formats.release import SIMULATED, TeeKind
+from semiopen.formats.signing import Envelope, PublicKey, SigningKey
+
+MAX_NONCES = 10_000
+MAX_LEASE_SECONDS = 366 * 86_400
+
+_MAX_FILE_BYTES = 1 << 20
+
+_Url = Annotated[str, StringConstraints(pattern=r"^https?://[^\s/?#@]+(/[^\s?#]*)?$", max_length=500)]
+
+
+class Broker(Record):
+    url: _Url
+    # PEM, for a broker whose TLS certificate no public authority signed.
+    certificate: Annotated[str, Field(max_length=32 << 10)] | None = None
+
+
+class Terms(Document):
+    FORMAT = "semiopen.license-terms"
+
+    license_id: RandomId
+    revision: Count  # A renewal keeps the id, and the ledger applies the highest revision.
+    customer: Label
+    package_id: RandomId
+    seal_ids: Annotated[list[RandomId], Field(min_length=1, max_length=1000)]
+    name: Label
+    version: Label
+    holder_key: Base64
+    issued_at: Count
+    expires: Annotated[int, Field(ge=0, lt=253_402_300_800)]  # Before the year 10000.
+    tees: Annotated[list[TeeKind], Field(min_length=1)]
+    hardware: HardwarePolicy | None
+    tokens: Count  # The whole allowance, from the first issue on.
+    lease_tokens: Annotated[Count, Field(ge=1)]
+    lease_seconds: Annotated[int, Field(ge=1, le=MAX_LEASE_SECONDS)]
+    broker: Broker | None
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.tees == [SIMULATED]
+
+    @model_validator(mode="after")
+    def _is_simulated_or_hardware(self) -> Self:
+        is_hardware = set(self.tees) <= set(HARDWARE_KINDS) and self.hardware is not None
+        if not (is_hardware or (self.is_simulated and self.hardware is None)):
+            raise ValueError("a licence is for simulated enclaves or for hardware, never both")
+        return self
+
+
+class LicenseFile(Document):
+    FORMAT = "semiopen.license"
+
+    root_key: Base64
+    terms: Envelope
+    holder_private_key: Base64 = Field(repr=False)
+    nonces: Annotated[list[RandomId], Field(max_length=MAX_NONCES)]
+
+
+def terms_sha256(envelope: Envelope) -> str:
+    """The licence digest of requests and grants."""
+    return hashlib.sha256(envelope.unverified_payload).hexdigest()
+
+
+@dataclass(frozen=True)
+class License:
+    """A licence file whose terms are signed by the root that it names."""
+
+    root: PublicKey
+    terms: Terms
+    envelope: Envelope
+    holder: SigningKey
+    nonces: list[str]
+
+    def require_covers(self, package: SignedPackage) -> None:
+        package.require_signer(self.root, "the licence's root key")
+        manifest, terms = package.manifest, self.terms
+        if manifest.package_id != terms.package_id or manifest.seal_id not in terms.seal_ids:
+            raise LicenseError(
+                f"The licence is for {terms.name} {terms.version} (package {terms.package_id}), "
+                f"not this seal of {manifest.name} {manifest.version} ({manifest.package_id}).",
+                "Use the package that the licence was issued for, or ask for a new licence.",
+            )
+
+
+def read_license(path: StrPath) -> License:
+    what = f"The licence {path}"
+    file = LicenseFile.parse(read_carried(path, _MAX_FILE_BYTES, "The licence"), what)
+    root = PublicKey.load(file.root_key, what)
+    terms = root.open(file.terms, Terms, what)
+    holder = SigningKey.load(file.holder_private_key, f"The holder key of {path}")
+    if holder.public.der != terms.holder_key:
+        raise FormatError(f"{what} holds another key than its terms name.")
+    return License(root, terms, file.terms, holder, file.nonces)
