@@ -1,0 +1,87 @@
+"""`semiopen evidence`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import semiopen
+from semiopen.cli.output import json_option, note, plain, print_facts, print_json
+
+if TYPE_CHECKING:
+    from semiopen.vendor_sdk.evidence import Appraisal
+
+
+@click.group()
+def evidence() -> None:
+    """Verify SEV-SNP and TDX evidence, or describe this VM to a vendor."""
+
+
+@evidence.command()
+@click.argument("file")
+@click.option("--cert", metavar="FILE", help="SEV-SNP: the VCEK or VLEK, in PEM or DER.")
+@click.option("--chain", metavar="FILE", help="SEV-SNP: AMD's ARK and ASK or ASVK, in PEM.")
+@click.option("--collateral", metavar="FILE", help="TDX: Intel's collateral, as dcap-qvl's JSON.")
+@click.option("--crl", metavar="FILE", help="SEV-SNP: AMD's revocation list.")
+@click.option(
+    "--at", type=click.IntRange(0, 2**53), metavar="UNIX_TIME", help="[default: the present]"
+)
+@click.option("--download", is_flag=True, help="Fetch what is missing from AMD or Intel.")
+@click.option("--license", metavar="FILE", help="Also apply this licence's hardware policy.")
+@json_option
+def verify(file: str, as_json: bool, **options: Any) -> None:
+    """Check the SEV-SNP report or TDX quote in FILE. Exits with 1 unless it passes."""
+    appraisal = semiopen.verify_evidence(file, **options)
+    if as_json:
+        print_json(_as_json(appraisal))
+    else:
+        _print(appraisal)
+    if not appraisal.ok:
+        raise click.exceptions.Exit(1)
+
+
+@evidence.command()
+@click.option("-o", "--output", metavar="FILE", help="Write it to this new file.")
+def collect(output: str | None) -> None:
+    """Write this VM's TEE kind, chip id and TCB, for the vendor's `license issue --machine`."""
+    from semiopen.formats.files import user_path
+
+    document = semiopen.collect_evidence().to_bytes(indent=2)
+    if output is None:
+        click.echo(document, nl=False)
+    else:
+        with user_path(output).open("xb") as file:
+            file.write(document)
+        note(f"Wrote {output}. Send it to the vendor.")
+
+
+def _as_json(appraisal: "Appraisal") -> dict[str, Any]:
+    listed = appraisal.measurement
+    return {
+        "ok": appraisal.ok,
+        **dataclasses.asdict(appraisal),
+        "measurement": listed and listed.partition(":")[0],
+        "license_measurement": listed,
+    }
+
+
+def _print(appraisal: "Appraisal") -> None:
+    def levels(tcb: dict[str, int] | None) -> str | None:
+        return ",".join(f"{part}={level}" for part, level in tcb.items()) if tcb else None
+
+    facts = {
+        "Result": "ok" if appraisal.ok else "REFUSED",
+        "TEE": appraisal.tee,
+        "Product": appraisal.product,
+        "Measurement": appraisal.measurement,
+        "Report data": appraisal.report_data,
+        "Chip id": appraisal.chip_id,
+        "Reported TCB": levels(appraisal.reported_tcb),
+        "Launch TCB": levels(appraisal.launch_tcb),
+        "VMPL": appraisal.vmpl,
+        "TCB status": appraisal.tdx_status,
+        "Advisories": ", ".join(appraisal.advisories) or None,
+    }
+    print_facts({name: value for name, value in facts.items() if value is not None})
+    for failure in appraisal.failures:
+        click.echo(f"- {plain(failure)}")
