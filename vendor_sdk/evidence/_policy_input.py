@@ -4,8 +4,8 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 
-from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
-from semiopen.formats.files import StrPath, read_capped, user_path
+from semiopen.formats.errors import FormatError, SemiOpenError, SemiOpenWarning
+from semiopen.formats.files import StrPath, read_carried
 from semiopen.formats.hardware import (
     CHIP_ID_DIGITS,
     HARDWARE_KINDS,
@@ -18,7 +18,6 @@ from semiopen.formats.hardware import (
     Machine,
     is_masked,
 )
-from semiopen.vendor_sdk.evidence._text import as_utf8
 
 _MAX_MACHINE_BYTES = 64 << 10
 _TURIN_ID_DIGITS = 16  # As AMD's certificates give it. Reports pad it with zeros.
@@ -147,7 +146,9 @@ def _merge_floors(
     floors: dict[str, dict[str, int]] = {}
     for machine in machines:
         lowest = floors.get(machine.product, machine.tcb)
-        floors[machine.product] = {p: min(level, lowest[p]) for p, level in machine.tcb.items()}
+        floors[machine.product] = {
+            part: min(machine.tcb[part], lowest[part]) for part in TCB_LAYOUTS[machine.product]
+        }
     for product, floor in typed:
         merged = floors.setdefault(product, {})
         merged.update({part: max(level, merged.get(part, 0)) for part, level in floor.items()})
@@ -165,10 +166,10 @@ def _merge_floors(
 def _read_machine(path: StrPath, tees: Sequence[str]) -> Machine:
     what = f"The machine file {path}"
     try:
-        data = read_capped(user_path(path), _MAX_MACHINE_BYTES)
-    except OSError as error:
-        raise SemiOpenError(f"{what} cannot be read: {error.strerror}.") from None
-    machine = Machine.parse(as_utf8(data), what)
+        machine = Machine.parse(read_carried(path, _MAX_MACHINE_BYTES, "The machine file"), what)
+    except FormatError as error:
+        hint = error.hint or "Ask for the file as `semiopen evidence collect` wrote it, unedited."
+        raise type(error)(error.message, hint) from None
     _require_kind(machine.tee, tees, what)
     if is_masked(machine.chip_id):
         floor = ",".join(f"{part}={level}" for part, level in machine.tcb.items())

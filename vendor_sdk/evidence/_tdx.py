@@ -1,12 +1,12 @@
 """The checks on a TDX quote. dcap-qvl checks signatures, up to the Intel root built into it."""
 
 import dataclasses
+import json
 from typing import Any
 
 from semiopen.formats.errors import FormatError, SemiOpenError
 from semiopen.formats.hardware import TDX, TDX_PRODUCT, split_tcb
 from semiopen.vendor_sdk.evidence._appraisal import Appraisal
-from semiopen.vendor_sdk.evidence._text import as_utf8
 
 _DEBUG = 1 << 0
 _MIGRATABLE = 1 << 29
@@ -32,7 +32,9 @@ class Quote:
         """The TCB status is a fact here. Whether it is good enough is for a policy to say."""
         library = _dcap_qvl()
         try:
-            parsed = library.QuoteCollateralV3.from_json(as_utf8(collateral).decode())
+            parsed = library.QuoteCollateralV3.from_json(
+                collateral.decode(json.detect_encoding(collateral))
+            )
         except ValueError as error:
             return self.refuse(f"The collateral is malformed: {_reason(error)}.")
         try:
