@@ -11,6 +11,7 @@ from pydantic import Field
 
 from semiopen.formats.documents import Base64, Document, Record, Sha256
 from semiopen.formats.errors import FormatError, IntegrityError, SignerError
+from semiopen.formats.files import StrPath, read_carried
 
 _D = TypeVar("_D", bound=Document)
 _SPKI = serialization.PublicFormat.SubjectPublicKeyInfo
@@ -36,8 +37,6 @@ class PublicKey:
     @classmethod
     def load(cls, data: bytes, what: str) -> Self:
         """Read a key from DER or PEM."""
-        if data[:2] in (b"\xff\xfe", b"\xfe\xff"):  # PowerShell's `>` writes UTF-16.
-            data = data.decode("utf-16", "replace").encode()
         try:
             if b"-----BEGIN" in data:
                 key = serialization.load_pem_public_key(data[data.index(b"-----BEGIN") :])
@@ -118,6 +117,10 @@ class SigningKey:
 
     def sign(self, document: Document) -> Envelope:
         return self.sign_bytes(_payload_type(type(document)), document.to_bytes())
+
+
+def read_public_key(path: StrPath) -> PublicKey:
+    return PublicKey.load(read_carried(path, 64 << 10, "The vendor key"), str(path))
 
 
 def _payload_type(kind: type[Document]) -> str:

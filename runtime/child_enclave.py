@@ -1,5 +1,6 @@
 """Starting, restarting and stopping a simulated enclave as a child of this process."""
 
+import contextlib
 import os
 import secrets
 import shutil
@@ -13,27 +14,30 @@ from typing import IO, cast
 from semiopen.formats.errors import EnclaveError
 from semiopen.formats.frames import Reply
 from semiopen.formats.home import home_folder
+from semiopen.formats.license import License
 from semiopen.formats.package import SignedPackage
-from semiopen.runtime.connection import Endpoint
-from semiopen.runtime.enclave.child import Launch
+from semiopen.formats.release import SIMULATED
+from semiopen.runtime.connection import Endpoint, Expectation
+from semiopen.runtime.enclave.child import STOP_SECONDS, Launch
 
 _MAX_SOCKET_FOLDER_BYTES = 70  # A Unix socket's whole path must fit in about 100.
-_ENVIRONMENT = {
-    "HF_HUB_OFFLINE": "1",
-    "USE_HUB_KERNELS": "0",
-    "CUDA_VISIBLE_DEVICES": "",
-    # The two processes take turns, so threads that spin while idle would slow the other one.
-    "OMP_WAIT_POLICY": "PASSIVE",
-}
 
 
 class ChildEnclave:
     """The child starts at once, loads while the caller does, and ends with this object."""
 
-    def __init__(self, package: SignedPackage) -> None:
+    reconnect_seconds = 10.0
+
+    def __init__(self, package: SignedPackage, license: tuple[Path, License] | None = None) -> None:
         self._package = package
+        self._license_path = str(license[0]) if license else None
+        manifest = package.manifest
+        license_id = license[1].terms.license_id if license else None
+        self._expected = Expectation(
+            manifest.root, manifest.package_id, manifest.seal_id, license_id, SIMULATED
+        )
         self._owner = os.getpid()
-        self._environment = {**os.environ, **_ENVIRONMENT, "SEMIOPEN_HOME": str(home_folder())}
+        self._environment = {**os.environ, "SEMIOPEN_HOME": str(home_folder())}
         self._start()
 
     def endpoints(self) -> list[Endpoint]:
@@ -49,7 +53,8 @@ class ChildEnclave:
     def _start(self) -> None:
         short_enough = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
         folder = tempfile.mkdtemp(prefix="semiopen-", dir=None if short_enough else "/tmp")  # noqa: S108
-        self._endpoint = Endpoint(str(Path(folder, "socket")), secrets.token_urlsafe(32))
+        socket = str(Path(folder, "socket"))
+        self._endpoint = Endpoint(f"unix:{socket}", self._expected, secrets.token_urlsafe(32))
         self._reported = False
         # -P keeps the working folder, which may be a downloaded repo, off the import path.
         self.process = subprocess.Popen(
@@ -64,7 +69,8 @@ class ChildEnclave:
             package=str(self._package.folder),
             manifest_sha256=self._package.manifest_sha256,
             root_key=self._package.manifest.root_key,
-            socket=self._endpoint.socket_path,
+            license=self._license_path,
+            socket=socket,
             access_token=self._endpoint.access_token,
         )
         with cast(IO[bytes], self.process.stdin) as pipe:
@@ -85,6 +91,9 @@ class ChildEnclave:
 
 def _stop(process: "subprocess.Popen[bytes]", folder: str, owner: int) -> None:
     if os.getpid() == owner:  # A fork inherits this finalizer, but not the child.
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(STOP_SECONDS)
         process.kill()
         process.wait()
         cast(IO[bytes], process.stdout).close()

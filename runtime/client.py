@@ -1,18 +1,30 @@
 """Calls to an enclave from any thread or fork, across lost connections."""
 
+import math
 import os
 import threading
 import time
+import warnings
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, Protocol, Self
 
-from semiopen.formats.errors import EnclaveError
-from semiopen.formats.frames import DTYPE_BYTES, MAX_RELEASES, Dtype, Past, Step, encode_tokens
-from semiopen.runtime.connection import Connection, Endpoint, Expectation
+from semiopen.formats.errors import EnclaveError, LicenseError, SemiOpenError, SemiOpenWarning
+from semiopen.formats.frames import (
+    DTYPE_BYTES,
+    MAX_RELEASES,
+    Dtype,
+    Past,
+    Reply,
+    Step,
+    encode_tokens,
+)
+from semiopen.runtime.connection import Connection, Endpoint
 from semiopen.runtime.enclave.engine import Tokens
 
-_RETRY_PAUSES = (0.0, 0.2, 1.0)
+_RETRY_SECONDS = 0.25
+_MAX_DROPS = 3
 
 
 class Boundary(Protocol):
@@ -28,6 +40,8 @@ class Boundary(Protocol):
 
 
 class Locator(Protocol):
+    reconnect_seconds: float
+
     def endpoints(self) -> list[Endpoint]: ...
 
 
@@ -48,10 +62,32 @@ def make_step(
     return step, encode_tokens(tokens.ids, tokens.positions, tokens.attended)
 
 
+class _Unreachable(EnclaveError):
+    pass
+
+
+def connect_to_first(endpoints: Sequence[Endpoint]) -> Connection:
+    """Try each in order. A refusal is reported in preference to silence from the others."""
+    refusals, silences = [], []
+    for endpoint in endpoints:
+        try:
+            return Connection(endpoint)
+        except SemiOpenError as error:
+            refusals.append(error)
+        except OSError as error:
+            silences.append(f"{endpoint.address} ({error.strerror or error})")
+    if refusals:
+        raise refusals[0]
+    raise _Unreachable(
+        f"The enclave cannot be reached at {', '.join(silences)}.",
+        "Check that it is running. It stops when its lease ends.",
+    )
+
+
 class EnclaveClient:
-    def __init__(self, locator: Locator, expected: Expectation) -> None:
+    def __init__(self, locator: Locator) -> None:
         self.locator = locator
-        self._expected = expected
+        self._notices: dict[str, str] = {}
         self._reset()
         _clients.add(self)
 
@@ -62,10 +98,7 @@ class EnclaveClient:
 
     def connect(self) -> None:
         with self._lock:
-            try:
-                self._connected()
-            except OSError as error:
-                raise _unreachable(error) from error
+            self._connected()
 
     def step(
         self, tokens: Tokens, dtype: Dtype, width: int, past: Past | None, keep: bool
@@ -74,19 +107,8 @@ class EnclaveClient:
         with self._lock:
             count = min(len(self._released), MAX_RELEASES)
             release = [self._released.popleft() for _ in range(count)]
-            step, body = make_step(tokens, dtype, past, keep, release)
-            for pause in (*_RETRY_PAUSES, None):
-                try:
-                    reply, output = self._connected().step(step, body, output_bytes)
-                    break
-                except BaseException as error:
-                    # After Ctrl-C too: the unread reply would be taken for the next one's.
-                    self._disconnect()
-                    if not isinstance(error, OSError):
-                        raise
-                    if pause is None:
-                        raise _unreachable(error) from error
-                    time.sleep(pause)
+            reply, output = self._send(*make_step(tokens, dtype, past, keep, release), output_bytes)
+            self._warn_of(reply.notices)
         if reply.problem:
             raise reply.problem.to_error()
         if len(output) != output_bytes or keep != (reply.state is not None):
@@ -96,11 +118,41 @@ class EnclaveClient:
     def release(self, state: str) -> None:
         self._released.append(state)
 
+    def _send(self, step: Step, body: bytes, output_bytes: int) -> tuple[Reply, bytearray]:
+        give_up, drops = math.inf, 0
+        while True:
+            try:
+                return self._connected().step(step, body, output_bytes)
+            except BaseException as error:
+                # After Ctrl-C too: the unread reply would be taken for the next one's.
+                self._disconnect()
+                if not isinstance(error, OSError | _Unreachable):
+                    raise
+                drops += isinstance(error, OSError)
+                if drops > _MAX_DROPS:  # Each try may be counted against the licence.
+                    raise EnclaveError("The enclave keeps dropping this call.") from error
+                give_up = min(give_up, time.monotonic() + self.locator.reconnect_seconds)
+                if isinstance(error, _Unreachable):
+                    if "lease_time" in self._notices:
+                        raise LicenseError(
+                            "The enclave has gone, after warning that its lease was ending.",
+                            f"It said: {self._notices['lease_time']}",
+                        ) from error
+                    if time.monotonic() > give_up:
+                        raise
+                    time.sleep(_RETRY_SECONDS)
+
+    def _warn_of(self, notices: dict[str, str]) -> None:
+        """Once for each kind, and again only if it has cleared in between."""
+        before, self._notices = self._notices, notices
+        for kind in notices.keys() - before.keys():
+            warnings.warn(notices[kind], SemiOpenWarning, stacklevel=1)
+
     def _connected(self) -> Connection:
         if self._connection is None:
-            (endpoint,) = self.locator.endpoints()
-            self._connection = Connection(endpoint, self._expected)
+            self._connection = connect_to_first(self.locator.endpoints())
             self._close = weakref.finalize(self, self._connection.close)
+            self._warn_of(self._connection.welcome.notices)
         return self._connection
 
     def _disconnect(self) -> None:
@@ -110,10 +162,6 @@ class EnclaveClient:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
-
-
-def _unreachable(error: OSError) -> EnclaveError:
-    return EnclaveError(f"The enclave cannot be reached: {error.strerror or error}.")
 
 
 _clients: "weakref.WeakSet[EnclaveClient]" = weakref.WeakSet()

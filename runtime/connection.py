@@ -5,6 +5,7 @@ import socket
 import ssl
 from dataclasses import dataclass, field
 
+from semiopen.formats.connection_file import parse_address
 from semiopen.formats.errors import EnclaveError
 from semiopen.formats.frames import (
     PROTOCOL_VERSION,
@@ -16,8 +17,9 @@ from semiopen.formats.frames import (
     send_frame,
 )
 from semiopen.formats.signing import PublicKey
+from semiopen.runtime.enclave.sockets import tune
 
-_LOGIN_SECONDS = 30
+_LOGIN_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -27,34 +29,30 @@ class Expectation:
     root: PublicKey
     package_id: str
     seal_id: str
-    license_sha256: str | None
+    license_id: str | None
     tee: str
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    socket_path: str
+    address: str
+    expected: Expectation
     access_token: str = field(repr=False)
 
 
 class Connection:
     """Not safe across threads. Raises OSError when the enclave goes away."""
 
-    def __init__(self, endpoint: Endpoint, expected: Expectation) -> None:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        # No authority signs this certificate. `_check` ties it to the vendor's grant instead.
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
-        self._socket = context.wrap_socket(socket.socket(socket.AF_UNIX))
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._socket = _open(endpoint.address)
         try:
-            self._socket.settimeout(_LOGIN_SECONDS)
-            self._socket.connect(endpoint.socket_path)
-            self._check(Hello.parse(receive_frame(self._socket, 0)[0], "The hello"), expected)
+            hello = Hello.parse(receive_frame(self._socket, 0, _LOGIN_SECONDS)[0], "The hello")
+            self._check(hello, endpoint.expected)
             login = Login(protocol=PROTOCOL_VERSION, access_token=endpoint.access_token)
             send_frame(self._socket, login)
-            if problem := self._receive(0)[0].problem:
-                raise problem.to_error()
+            self.welcome = self._receive(0, _LOGIN_SECONDS)[0]
+            if self.welcome.problem:
+                raise self.welcome.problem.to_error()
             self._socket.settimeout(None)
         except BaseException:
             self.close()
@@ -62,13 +60,13 @@ class Connection:
 
     def step(self, step: Step, body: bytes, max_output_bytes: int) -> tuple[Reply, bytearray]:
         send_frame(self._socket, step, body)
-        return self._receive(max_output_bytes)
+        return self._receive(max_output_bytes, None)
 
     def close(self) -> None:
         self._socket.close()
 
-    def _receive(self, max_body_bytes: int) -> tuple[Reply, bytearray]:
-        header, body = receive_frame(self._socket, max_body_bytes)
+    def _receive(self, max_body_bytes: int, seconds: float | None) -> tuple[Reply, bytearray]:
+        header, body = receive_frame(self._socket, max_body_bytes, seconds)
         return Reply.parse(header, "The enclave's reply"), body
 
     def _check(self, hello: Hello, expected: Expectation) -> None:
@@ -84,10 +82,30 @@ class Connection:
             ("TLS certificate", certificate, grant.tls_certificate_sha256),
             ("package", expected.package_id, grant.package_id),
             ("seal", expected.seal_id, grant.seal_id),
-            ("licence", expected.license_sha256, grant.license_sha256),
+            ("licence", expected.license_id, grant.lease.license_id if grant.lease else None),
             ("kind of TEE", expected.tee, grant.tee),
         ):
             if wanted != given:
                 raise EnclaveError(
                     f"The enclave's grant names another {name}: {given}, not {wanted}."
                 )
+
+
+def _open(address: str) -> ssl.SSLSocket:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    # No authority signs this certificate. `_check` ties it to the vendor's grant instead.
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    target = parse_address(address)
+    is_path = isinstance(target, str)
+    with (
+        socket.socket(socket.AF_UNIX)
+        if isinstance(target, str)
+        else socket.create_connection(target, _LOGIN_SECONDS)
+    ) as plain:
+        plain.settimeout(_LOGIN_SECONDS)
+        if is_path:
+            plain.connect(target)
+        tune(plain)
+        return context.wrap_socket(plain)

@@ -2,27 +2,19 @@
 
 import functools
 import json
-import os
 import re
-import threading
 import warnings
-import weakref
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from transformers import PreTrainedConfig
 
 from semiopen.formats.errors import IntegrityError, SealedError, SemiOpenError, SemiOpenWarning
 from semiopen.formats.files import StrPath, user_path
-from semiopen.formats.home import home_folder
 from semiopen.formats.manifest import Manifest
 from semiopen.formats.package import CONFIG_FILE, SignedPackage, open_package
-from semiopen.formats.release import SIMULATED
 from semiopen.formats.shard import RESERVED_PREFIX
-from semiopen.runtime.child_enclave import ChildEnclave
-from semiopen.runtime.client import EnclaveClient
-from semiopen.runtime.connection import Expectation
+from semiopen.runtime.access import Access, connect_or_forget, shared_client
 from semiopen.runtime.enclave.torch_engine.anatomy import build_config, causal_lm_class, find_stack
 from semiopen.runtime.enclave.torch_engine.skeleton import KeyMap
 from semiopen.runtime.hub import HUB_OPTIONS, local_folder
@@ -64,14 +56,11 @@ class SemiOpenModel:
     ) -> Any:
         """Verify a package, reach its enclave and return the stitched model.
 
-        `vendor_key` is the path of the vendor's public key. `hf_options`, such as `dtype` and
-        `device_map`, go to transformers. docs/loading.md has the details.
+        `enclave` is a running enclave's connection file, or several. With none, a simulated one
+        is started, under the `license` file or from this machine's key store. `vendor_key` is the
+        vendor's public key file. `hf_options`, such as `dtype` and `device_map`, go to
+        transformers. docs/loading.md has the details.
         """
-        for name, value in (("enclave", enclave), ("license", license)):
-            if value or os.environ.get(f"SEMIOPEN_{name.upper()}"):
-                raise SemiOpenError(
-                    f"This release cannot use `{name}`: only the local key store grants keys."
-                )
         refuse_other_weights(hf_options)
         hub_options = {name: hf_options.pop(name, None) for name in HUB_OPTIONS}
         folder = local_folder(path_or_repo_id, hub_options) / (
@@ -79,13 +68,14 @@ class SemiOpenModel:
         )
         package = open_package(folder)
         signer = check_signer(package, vendor_key)
+        access = Access.resolve(package, enclave, license)
         package.require_intact()
-        if signer == "unchecked":
+        if signer == "unchecked" and not access.names_signer:
             warnings.warn(unchecked_signer(package), SemiOpenWarning, stacklevel=2)
 
-        client = _shared_client(package)
+        client = shared_client(package, access)
         model, loading_info = _load_open_layers(package, hf_options)
-        _connect_or_forget(client)
+        connect_or_forget(client)
         model._stitch.boundary = client
         model._stitch.package_id = package.manifest.package_id
         model.semiopen_manifest = package.manifest
@@ -164,39 +154,3 @@ def _refuse_other_stem(
                 f"{name} cannot take other values: the enclave runs its own copy.",
                 "Leave it out, and load with strict=False.",
             )
-
-
-_clients: "weakref.WeakValueDictionary[tuple[str, Path], EnclaveClient]" = (
-    weakref.WeakValueDictionary()
-)
-_clients_lock = threading.Lock()
-
-
-def _shared_client(package: SignedPackage) -> EnclaveClient:
-    """One enclave for each seal, for as long as a model in this process uses it."""
-    manifest = package.manifest
-    key = (package.manifest_sha256, home_folder())
-    with _clients_lock:
-        client = _clients.get(key)
-        if client is None:
-            expected = Expectation(
-                manifest.root, manifest.package_id, manifest.seal_id, None, SIMULATED
-            )
-            client = _clients[key] = EnclaveClient(ChildEnclave(package), expected)
-            warnings.warn(
-                "The enclave is simulated: it protects nothing from this machine's owner.",
-                SemiOpenWarning,
-                stacklevel=3,
-            )
-        return client
-
-
-def _connect_or_forget(client: EnclaveClient) -> None:
-    try:
-        client.connect()
-    except BaseException:
-        # A traceback can keep the client alive, and a retry must see the settings as mended.
-        with _clients_lock:
-            for key in [key for key, each in _clients.items() if each is client]:
-                del _clients[key]
-        raise

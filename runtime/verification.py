@@ -4,18 +4,15 @@ import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from semiopen.formats.errors import SignerError
-from semiopen.formats.files import StrPath, read_capped, user_path
+from semiopen.formats.files import StrPath
 from semiopen.formats.home import is_own_root
 from semiopen.formats.manifest import MANIFEST_FILE, Manifest
 from semiopen.formats.oms import SIGNATURE_FILE
 from semiopen.formats.package import SignedPackage, open_package
-from semiopen.formats.signing import PublicKey
+from semiopen.formats.signing import read_public_key
 from semiopen.runtime.hub import local_folder
 
 Signer = Literal["trusted", "unchecked"]
-
-_MAX_KEY_FILE_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -37,14 +34,7 @@ def check_signer(package: SignedPackage, vendor_key: StrPath | None) -> Signer:
         vendor_key = os.environ.get("SEMIOPEN_VENDOR_KEY") or None
     if vendor_key is None:
         return "trusted" if is_own_root(package.manifest.root) else "unchecked"
-    try:
-        data = read_capped(user_path(vendor_key), _MAX_KEY_FILE_BYTES)
-    except OSError as error:
-        raise SignerError(
-            f"The vendor key {vendor_key} cannot be read: {error.strerror}.",
-            "Give the file that the vendor made with `semiopen keys public`.",
-        ) from None
-    package.require_signer(PublicKey.load(data, str(vendor_key)), f"the vendor key {vendor_key}")
+    package.require_signer(read_public_key(vendor_key), f"the vendor key {vendor_key}")
     return "trusted"
 
 

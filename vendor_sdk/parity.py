@@ -9,7 +9,7 @@ from semiopen.formats.frames import Dtype, Past
 from semiopen.formats.shard import PlainTensor
 from semiopen.runtime.client import make_step
 from semiopen.runtime.enclave.engine import Tokens
-from semiopen.runtime.enclave.session import Session, StateStore
+from semiopen.runtime.enclave.session import Session, Workshop
 from semiopen.runtime.enclave.torch_engine.anatomy import unsupported
 from semiopen.runtime.enclave.torch_engine.bottom import TorchEngine
 from semiopen.runtime.stitching import stitch
@@ -24,7 +24,7 @@ class InProcessEnclave:
     """The enclave's session without its process: for the vendor, who holds the weights anyway."""
 
     def __init__(self, unsealed: Mapping[str, PlainTensor], depth: int) -> None:
-        self._session = Session(TorchEngine(unsealed, depth), StateStore())
+        self._session = Session(Workshop(TorchEngine(unsealed, depth)))
 
     def step(
         self, tokens: Tokens, dtype: Dtype, width: int, past: Past | None, keep: bool

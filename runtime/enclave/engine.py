@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from semiopen.formats.frames import Bits, Dtype, Ints
+from semiopen.formats.frames import Bits, Dtype, Ints, Step
 
 
 class State(Protocol):
@@ -32,7 +32,13 @@ class Tokens:
 class Engine(Protocol):
     vocabulary: int
 
+    def memory_needed(self, step: Step) -> int:
+        """A generous estimate of the bytes that a step will take, beyond the weights."""
+
     def run(
         self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool
     ) -> tuple[memoryview, State | None]:
         """The last sealed layer's output [batch, length, width] and, if `keep`, the new state."""
+
+    def close(self) -> None:
+        """Drop the weights. Any later `run` raises."""

@@ -8,55 +8,86 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from semiopen.formats.errors import GrantError
+from semiopen.formats.license import License, terms_sha256
 from semiopen.formats.package import SignedPackage
-from semiopen.formats.release import KEY_WRAPPING, Answer, Challenge, Claims, Request, SignedGrant
-from semiopen.formats.signing import PublicKey
+from semiopen.formats.release import (
+    KEY_WRAPPING,
+    Answer,
+    Challenge,
+    Claims,
+    Grant,
+    HolderProof,
+    RefusalError,
+    Request,
+    SignedGrant,
+)
+from semiopen.formats.signing import PublicKey, SigningKey
 from semiopen.runtime.enclave.attesters import Attester
+from semiopen.runtime.enclave.tls import TlsIdentity, new_identity
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All that is fixed when an enclave starts."""
+
+    package: SignedPackage
+    root: PublicKey
+    license: License | None
+    attester: Attester
+    tls: TlsIdentity = field(default_factory=new_identity)
+    key: SigningKey = field(default_factory=SigningKey.generate)
+
+    def __post_init__(self) -> None:
+        self.package.require_signer(self.root, "the enclave's root key")
+        if self.license is not None:
+            self.license.require_covers(self.package)
 
 
 @dataclass(frozen=True)
 class ReleasedKey:
     granted: SignedGrant
+    grant: Grant
     key: bytes = field(repr=False)
 
 
 class KeyRequest:
-    def __init__(
-        self,
-        package: SignedPackage,
-        root: PublicKey,
-        tls_certificate: bytes,
-        attester: Attester,
-        challenge: bytes,
-    ) -> None:
-        package.require_signer(root, "the enclave's root key")
+    def __init__(self, identity: Identity, challenge: bytes, unused_tokens: int = 0) -> None:
         private_key = X25519PrivateKey.generate()
         self._private_key: X25519PrivateKey | None = private_key
-        self._root = root
+        self._root = identity.root
+        package, license = identity.package, identity.license
         claims = Claims(
             nonce=Challenge.parse(challenge, "The vendor's challenge").nonce,
             hpke_key=private_key.public_key().public_bytes_raw(),
             package_id=package.manifest.package_id,
             seal_id=package.manifest.seal_id,
             manifest_sha256=package.manifest_sha256,
-            root_fingerprint=root.fingerprint,
-            license_sha256=None,
-            tls_certificate_sha256=hashlib.sha256(tls_certificate).hexdigest(),
+            root_fingerprint=identity.root.fingerprint,
+            license_sha256=terms_sha256(license.envelope) if license else None,
+            tls_certificate_sha256=hashlib.sha256(identity.tls.certificate).hexdigest(),
+            enclave_key=identity.key.public.der,
+            unused_tokens=unused_tokens,
         )
-        self.request = Request(claims=claims, evidence=attester.attest(claims.report_data))
+        proof = HolderProof(request_sha256=claims.request_sha256)
+        self.request = Request(
+            claims=claims,
+            evidence=identity.attester.attest(claims.report_data),
+            terms=license.envelope if license else None,
+            holder_proof=license.holder.sign(proof) if license else None,
+        )
 
     def accept(self, answer_bytes: bytes) -> ReleasedKey:
         if self._private_key is None:
             raise GrantError("This request has been answered already.")
         answer = Answer.parse(answer_bytes, "The vendor's answer")
         if answer.granted is None:
-            reasons = " ".join(f"({f.check}) {f.reason}" for f in answer.failures)
-            raise GrantError(f"The vendor refused to release the key. {reasons}")
+            raise RefusalError(answer.failures)
         grant = answer.granted.open(self._root, time.time())
         claims = self.request.claims
         for name, asked, given in (
             ("request", claims.request_sha256, grant.request_sha256),
             ("licence", claims.license_sha256, grant.license_sha256),
+            ("kind of lease", claims.license_sha256 is None, grant.lease is None),
             ("package", claims.package_id, grant.package_id),
             ("seal", claims.seal_id, grant.seal_id),
             ("kind of TEE", self.request.evidence.tee, grant.tee),
@@ -64,11 +95,9 @@ class KeyRequest:
         ):
             if asked != given:
                 raise GrantError(f"The grant is for another {name}.")
-        if grant.tokens is not None or grant.seconds is not None:
-            raise GrantError("The grant sets limits that this enclave cannot enforce.")
         try:
             key = KEY_WRAPPING.decrypt(grant.wrapped_key, self._private_key, claims.wrapping_info)
         except InvalidTag:
             raise GrantError("The key in the grant was not wrapped for this enclave.") from None
         self._private_key = None
-        return ReleasedKey(answer.granted, key)
+        return ReleasedKey(answer.granted, grant, key)

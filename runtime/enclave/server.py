@@ -2,10 +2,11 @@
 
 import contextlib
 import hmac
+import logging
 import socket
 import ssl
 import threading
-from typing import NoReturn
+from collections import Counter
 
 from semiopen.formats.errors import EnclaveError, SemiOpenError
 from semiopen.formats.frames import (
@@ -15,71 +16,113 @@ from semiopen.formats.frames import (
     Login,
     Problem,
     Reply,
+    Status,
     Step,
     receive_frame,
     send_frame,
 )
-from semiopen.formats.release import SignedGrant
-from semiopen.runtime.enclave.engine import Engine
-from semiopen.runtime.enclave.session import Session, StateStore
+from semiopen.runtime.enclave.key_request import Identity
+from semiopen.runtime.enclave.leasing import Leasing
+from semiopen.runtime.enclave.session import Session, Workshop
+from semiopen.runtime.enclave.sockets import Lobby, hang_up, tune
+
+_log = logging.getLogger("semiopen.enclave")
 
 _LOGIN_SECONDS = 10
+_FRAME_SECONDS = 60
 
 
 class Server:
     def __init__(
-        self,
-        engine: Engine,
-        states: StateStore,
-        tls: ssl.SSLContext,
-        granted: SignedGrant,
-        access_token: str,
+        self, workshop: Workshop, identity: Identity, leasing: Leasing, access_token: str
     ) -> None:
-        self._engine = engine
-        self._states = states
-        self._tls = tls
-        self._granted = granted
+        self._workshop = workshop
+        self._identity = identity
+        self._leasing = leasing
         self._access_token = access_token.encode()
-        self._computing = threading.Lock()
+        self._lobby = Lobby()
+        self._lock = threading.Lock()
+        self._clients: set[ssl.SSLSocket] = set()
+        self.events: Counter[str] = Counter(steps=0, refused_steps=0, refused_logins=0)
 
-    def serve(self, listener: socket.socket) -> NoReturn:
-        while True:
-            connection, _ = listener.accept()
-            threading.Thread(target=self._attend, args=(connection,), daemon=True).start()
+    def status(self) -> Status:
+        manifest = self._identity.package.manifest
+        return Status(
+            package_id=manifest.package_id,
+            seal_id=manifest.seal_id,
+            tee=self._identity.attester.tee,
+            clients=len(self._clients),
+            cache_bytes=self._workshop.states.nbytes,
+            **self._leasing.meter.status_fields(),
+        )
 
-    def _attend(self, connection: socket.socket) -> None:
-        connection.settimeout(_LOGIN_SECONDS)
-        session = Session(self._engine, self._states)
-        with (
-            contextlib.suppress(OSError),
-            contextlib.closing(session),
-            self._tls.wrap_socket(connection, server_side=True) as client,
-        ):
-            try:
-                self._admit(client)
-                client.settimeout(None)
-                while True:
-                    self._answer_step(client, session)
-            except SemiOpenError as error:
-                send_frame(client, Reply(problem=Problem.from_error(error)))
+    def attend(self, connection: socket.socket) -> None:
+        """Serve one connection until it ends. Nothing that it sends can raise here."""
+        with contextlib.suppress(OSError), connection:
+            tune(connection)
+            connection.settimeout(_LOGIN_SECONDS)
+            with self._identity.tls.context.wrap_socket(
+                connection, server_side=True, do_handshake_on_connect=False
+            ) as client:
+                try:
+                    self._converse(client)
+                except SemiOpenError as error:
+                    send_frame(client, Reply(problem=Problem.from_error(error)))
+                except OSError:
+                    raise
+                except Exception as error:  # Its words could quote a client's tokens.
+                    _log.error("A client was dropped after a %s.", type(error).__name__)
+                finally:
+                    with self._lock:
+                        self._clients.discard(client)
+
+    def hang_up_all(self) -> None:
+        with self._lock:
+            for client in self._clients:
+                hang_up(client)
+
+    def _converse(self, client: ssl.SSLSocket) -> None:
+        with self._lobby.waiting(client):
+            client.do_handshake()
+            self._admit(client)
+        with contextlib.closing(Session(self._workshop)) as session:
+            while True:
+                self._answer_step(client, session)
 
     def _admit(self, client: ssl.SSLSocket) -> None:
-        send_frame(client, Hello(protocols=[PROTOCOL_VERSION], granted=self._granted))
-        login = Login.parse(receive_frame(client, 0)[0], "The login")
+        if self._leasing.granted is None:
+            raise EnclaveError("The enclave has no grant.")
+        send_frame(client, Hello(protocols=[PROTOCOL_VERSION], granted=self._leasing.granted))
+        login = Login.parse(receive_frame(client, 0, _LOGIN_SECONDS)[0], "The login")
+        with self._lock:
+            if refusal := self._refusal(login):
+                self.events["refused_logins"] += 1
+                raise refusal
+            status = self.status()
+            self._clients.add(client)
+        send_frame(client, Reply(status=status, notices=status.notices))
+
+    def _refusal(self, login: Login) -> EnclaveError | None:
         if not hmac.compare_digest(login.access_token.encode(), self._access_token):
-            raise EnclaveError("The enclave refused the access token.")
+            return EnclaveError(
+                "The enclave refused the access token.", "Use its current connection file."
+            )
         if login.protocol != PROTOCOL_VERSION:
-            raise EnclaveError(f"The enclave speaks only protocol {PROTOCOL_VERSION}.")
-        send_frame(client, Reply())
+            return EnclaveError(f"The enclave speaks only protocol {PROTOCOL_VERSION}.")
+        if len(self._clients) >= (most := self._workshop.limits.clients):
+            return EnclaveError(f"The enclave has its limit of {most} clients already.")
+        return None
 
     def _answer_step(self, client: ssl.SSLSocket, session: Session) -> None:
         # A bad frame ends the connection, whose place in the stream is lost; a bad step does not.
-        header, body = receive_frame(client, MAX_STEP_BODY_BYTES)
+        header, body = receive_frame(client, MAX_STEP_BODY_BYTES, _FRAME_SECONDS, may_idle=True)
+        output, state, problem = memoryview(b""), None, None
         try:
-            step = Step.parse(header, "The step")
-            with self._computing:
-                output, state = session.step(step, body)
+            output, state = session.step(Step.parse(header, "The step"), body)
         except SemiOpenError as error:
-            send_frame(client, Reply(problem=Problem.from_error(error)))
-        else:
-            send_frame(client, Reply(state=state), output)
+            problem = Problem.from_error(error)
+        with self._lock:
+            self.events["refused_steps" if problem else "steps"] += 1
+        client.settimeout(_FRAME_SECONDS)
+        notices = self._leasing.meter.notices()
+        send_frame(client, Reply(problem=problem, state=state, notices=notices), output)

@@ -3,22 +3,27 @@
 import secrets
 import threading
 from collections import OrderedDict
+from dataclasses import dataclass, field
 
 from semiopen.formats.errors import EnclaveError, StateGoneError
 from semiopen.formats.frames import MAX_CALL_TOKENS, MAX_LENGTH, Dtype, Past, Step, decode_tokens
 from semiopen.runtime.enclave.engine import Engine, State, Tokens
-
-DEFAULT_CACHE_BYTES = 4 << 30
+from semiopen.runtime.enclave.limits import Limits, RateLimit
+from semiopen.runtime.enclave.meter import Meter
 
 
 class StateStore:
     """Every client's states, evicted least recently used first."""
 
-    def __init__(self, max_bytes: int = DEFAULT_CACHE_BYTES) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._bytes = 0
         self._states: OrderedDict[tuple[object, str], tuple[State, Dtype]] = OrderedDict()
         self._lock = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes
 
     def get(self, owner: object, handle: str) -> tuple[State, Dtype]:
         with self._lock:
@@ -56,18 +61,40 @@ class StateStore:
             self._bytes -= entry[0].nbytes
 
 
+@dataclass
+class Workshop:
+    """What all sessions share."""
+
+    engine: Engine
+    limits: Limits = field(default_factory=Limits)
+    meter: Meter = field(default_factory=lambda: Meter(can_wait=False))
+    # One step at a time: that bounds memory, and a step uses every core anyway.
+    computing: threading.Lock = field(default_factory=threading.Lock)
+    states: StateStore = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.states = StateStore(self.limits.cache_bytes)
+
+
 class Session:
-    def __init__(self, engine: Engine, states: StateStore) -> None:
-        self._engine = engine
-        self._states = states
+    def __init__(self, workshop: Workshop) -> None:
+        self._workshop = workshop
+        self._engine = workshop.engine
+        self._states = workshop.states
+        self._rate = RateLimit(workshop.limits.steps_per_second)
 
     def step(self, step: Step, body: bytearray) -> tuple[memoryview, str | None]:
         """The sealed layers' output, and a handle to the new state if the step asks to keep it."""
         self._states.release(self, step.release)
+        self._check_limits(step)
         tokens = self._checked_tokens(step, body)
-        past = self._checked_past(step, step.past) if step.past else None
+        state = self._checked_past(step, step.past) if step.past else None
+        self._workshop.meter.spend(step.batch * step.length)
         try:
-            output, state = self._engine.run(tokens, step.dtype, past, step.keep)
+            with self._workshop.computing:
+                if state and step.past:
+                    state = state.select(step.past.rows, step.past.length)
+                output, state = self._engine.run(tokens, step.dtype, state, step.keep)
         except (IndexError, RuntimeError, ValueError, MemoryError) as error:
             # The engine's own words could quote tokens or weights, so only the type leaves.
             raise EnclaveError(
@@ -79,11 +106,22 @@ class Session:
     def close(self) -> None:
         self._states.release_all(self)
 
-    def _checked_tokens(self, step: Step, body: bytearray) -> Tokens:
+    def _check_limits(self, step: Step) -> None:
+        limits = self._workshop.limits
+        if not self._rate.admits():
+            raise EnclaveError(f"A client may send {limits.steps_per_second:,} steps a second.")
         if step.batch * step.length > MAX_CALL_TOKENS or step.total_length > MAX_LENGTH:
             raise EnclaveError(
                 f"A call may hold {MAX_CALL_TOKENS:,} tokens, and a sequence {MAX_LENGTH:,}."
             )
+        if (needed := self._engine.memory_needed(step)) > limits.step_bytes:
+            raise EnclaveError(
+                f"This call would need about {needed >> 20:,} MiB, "
+                f"and the enclave allows {limits.step_bytes >> 20:,}.",
+                "Use fewer or shorter sequences, or raise --step-mib of `semiopen enclave serve`.",
+            )
+
+    def _checked_tokens(self, step: Step, body: bytearray) -> Tokens:
         ids, positions, attended = decode_tokens(step, body)
         if ids.min() < 0 or ids.max() >= self._engine.vocabulary:
             raise EnclaveError(
@@ -105,4 +143,4 @@ class Session:
                 f"The cache was filled in {dtype} and cannot continue in {step.dtype}.",
                 "Start a new cache.",
             )
-        return state.select(past.rows, past.length)
+        return state

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         GrantError,
         IntegrityError,
         KeyStoreError,
+        LicenseError,
         MissingKeyError,
         NewerFormatError,
         SealedError,
@@ -31,27 +32,41 @@ if TYPE_CHECKING:
         UnsupportedModelError,
     )
     from semiopen.formats.manifest import Manifest, NoDepthError, Selection
+    from semiopen.formats.release import RefusalError
     from semiopen.runtime.chat import Chat
+    from semiopen.runtime.enclave.standalone import serve_enclave
+    from semiopen.runtime.machine import collect_evidence
     from semiopen.runtime.model import SemiOpenModel
+    from semiopen.runtime.remote_enclave import enclave_status
     from semiopen.runtime.verification import Verification, inspect, verify
+    from semiopen.vendor_sdk.evidence import Appraisal, verify_evidence
     from semiopen.vendor_sdk.keys.store import KeyStore
     from semiopen.vendor_sdk.packing import PackResult, pack
+    from semiopen.vendor_sdk.release.accounts import LicenseState
+    from semiopen.vendor_sdk.release.broker import serve_broker
+    from semiopen.vendor_sdk.release.licensing import GrantRecord, Licensing
     from semiopen.vendor_sdk.solid.selection import select
 
 __all__ = [
+    "Appraisal",
     "Chat",
     "DataError",
     "EnclaveError",
     "FormatError",
     "GrantError",
+    "GrantRecord",
     "IntegrityError",
     "KeyStore",
     "KeyStoreError",
+    "LicenseError",
+    "LicenseState",
+    "Licensing",
     "Manifest",
     "MissingKeyError",
     "NewerFormatError",
     "NoDepthError",
     "PackResult",
+    "RefusalError",
     "SealedError",
     "Selection",
     "SemiOpenError",
@@ -61,10 +76,15 @@ __all__ = [
     "SourceError",
     "UnsupportedModelError",
     "Verification",
+    "collect_evidence",
+    "enclave_status",
     "inspect",
     "pack",
     "select",
+    "serve_broker",
+    "serve_enclave",
     "verify",
+    "verify_evidence",
 ]
 
 # Imported on first use, so that the command line and the enclave load only what they need.
@@ -73,14 +93,24 @@ _MODULES = {
     "Manifest": "formats.manifest",
     "NoDepthError": "formats.manifest",
     "Selection": "formats.manifest",
+    "RefusalError": "formats.release",
     "Chat": "runtime.chat",
+    "serve_enclave": "runtime.enclave.standalone",
+    "collect_evidence": "runtime.machine",
     "SemiOpenModel": "runtime.model",
+    "enclave_status": "runtime.remote_enclave",
     "Verification": "runtime.verification",
     "inspect": "runtime.verification",
     "verify": "runtime.verification",
+    "Appraisal": "vendor_sdk.evidence",
+    "verify_evidence": "vendor_sdk.evidence",
     "KeyStore": "vendor_sdk.keys.store",
     "PackResult": "vendor_sdk.packing",
     "pack": "vendor_sdk.packing",
+    "LicenseState": "vendor_sdk.release.accounts",
+    "serve_broker": "vendor_sdk.release.broker",
+    "GrantRecord": "vendor_sdk.release.licensing",
+    "Licensing": "vendor_sdk.release.licensing",
     "select": "vendor_sdk.solid.selection",
 }
 

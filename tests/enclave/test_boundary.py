@@ -14,7 +14,7 @@ import semiopen
 from semiopen.formats.frames import Hello, Past, Reply, receive_frame, send_frame
 from semiopen.formats.signing import SigningKey
 from semiopen.runtime.client import make_step
-from semiopen.runtime.connection import Connection, Endpoint
+from semiopen.runtime.connection import Connection
 from semiopen.runtime.enclave.engine import Tokens
 from semiopen.runtime.enclave.session import StateStore
 from semiopen.runtime.enclave.tls import new_identity
@@ -27,13 +27,8 @@ def endpoint(model):
 
 
 @pytest.fixture
-def expected(model):
-    return model._stitch.boundary._expected
-
-
-@pytest.fixture
-def connection(endpoint, expected):
-    connection = Connection(endpoint, expected)
+def connection(endpoint):
+    connection = Connection(endpoint)
     yield connection
     connection.close()
 
@@ -49,9 +44,9 @@ def send_raw(connection, fields, body):
     return Reply.parse(receive_frame(connection._socket, 1 << 20)[0], "Reply")
 
 
-def test_a_wrong_access_token_is_refused(endpoint, expected):
+def test_a_wrong_access_token_is_refused(endpoint):
     with pytest.raises(semiopen.EnclaveError, match="refused the access token"):
-        Connection(Endpoint(endpoint.socket_path, "guess"), expected)
+        Connection(dataclasses.replace(endpoint, access_token="guess"))
 
 
 @pytest.mark.parametrize(
@@ -59,21 +54,22 @@ def test_a_wrong_access_token_is_refused(endpoint, expected):
     [
         ({"package_id": "00" * 16}, "another package"),
         ({"seal_id": "00" * 16}, "another seal"),
-        ({"license_sha256": "00" * 32}, "another licence"),
+        ({"license_id": "00" * 16}, "another licence"),
         ({"tee": "sev-snp"}, "another kind of TEE"),
         ({"root": SigningKey.generate().public}, "is signed by key"),
     ],
 )
-def test_the_client_checks_the_grant(endpoint, expected, change, named):
+def test_the_client_checks_the_grant(endpoint, change, named):
+    expected = dataclasses.replace(endpoint.expected, **change)
     with pytest.raises(semiopen.SemiOpenError, match=named):
-        Connection(endpoint, dataclasses.replace(expected, **change))
+        Connection(dataclasses.replace(endpoint, expected=expected))
 
 
-def test_a_server_that_replays_a_real_grant_is_told_nothing(endpoint, expected, tmp_path_factory):
+def test_a_server_that_replays_a_real_grant_is_told_nothing(endpoint, tmp_path_factory):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     with context.wrap_socket(socket.socket(socket.AF_UNIX)) as real:
-        real.connect(endpoint.socket_path)
+        real.connect(endpoint.address.removeprefix("unix:"))
         hello = Hello.parse(receive_frame(real, 0)[0], "Hello")
     path, heard = str(tmp_path_factory.mktemp("s") / "s"), []
 
@@ -86,7 +82,7 @@ def test_a_server_that_replays_a_real_grant_is_told_nothing(endpoint, expected, 
         thread = threading.Thread(target=impersonate)
         thread.start()
         with pytest.raises(semiopen.EnclaveError, match="another TLS certificate"):
-            Connection(Endpoint(path, endpoint.access_token), expected)
+            Connection(dataclasses.replace(endpoint, address=f"unix:{path}"))
         thread.join()
     assert heard == [b""]
 
@@ -122,14 +118,14 @@ def test_an_oversized_frame_is_refused_before_its_body_is_sent(connection):
     assert "past the limit" in reply.problem.message
 
 
-def test_a_state_serves_only_its_own_client_rows_and_dtype(connection, endpoint, expected):
+def test_a_state_serves_only_its_own_client_rows_and_dtype(connection, endpoint):
     state = call(connection)[0].state
     own = Past(state=state, rows=[0], length=2)
     assert call(connection, past=own)[0].problem is None
     for past in (Past(state=state, rows=[1], length=2), Past(state=state, rows=[0], length=3)):
         assert "does not have" in call(connection, past=past)[0].problem.message
     assert "filled in float32" in call(connection, past=own, dtype="float16")[0].problem.message
-    other = Connection(endpoint, expected)
+    other = Connection(endpoint)
     assert call(other, past=own)[0].problem.code == "state_gone"
     other.close()
 

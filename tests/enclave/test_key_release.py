@@ -10,8 +10,8 @@ from semiopen.formats.package import open_package
 from semiopen.formats.release import Answer, Evidence, SignedGrant
 from semiopen.formats.signing import SigningKey
 from semiopen.runtime.enclave.attesters import SimulatedAttester
-from semiopen.runtime.enclave.key_request import KeyRequest
-from semiopen.vendor_sdk.local_granter import LocalGranter
+from semiopen.runtime.enclave.key_request import Identity, KeyRequest
+from semiopen.vendor_sdk.release.local_granter import LocalGranter
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def granter(signed):
 @pytest.fixture
 def ask(signed, granter):
     def ask(root=signed.manifest.root):
-        return KeyRequest(signed, root, b"certificate", SimulatedAttester(), granter.challenge())
+        return KeyRequest(Identity(signed, root, None, SimulatedAttester()), granter.challenge())
 
     return ask
 
@@ -52,20 +52,22 @@ def test_the_key_arrives_wrapped_and_is_accepted_once(signed, granter, ask):
 def test_a_nonce_is_good_once(granter, ask):
     request = ask().request
     assert failed_checks(granter, request) == []
-    assert failed_checks(granter, request) == [1]
+    assert failed_checks(granter, request) == [5]
 
 
 @pytest.mark.parametrize(
     ("change", "checks"),
     [
-        ({"nonce": "00" * 16}, [1, 4]),
-        ({"root_fingerprint": "00" * 32}, [2, 4]),
-        ({"package_id": "00" * 16}, [3, 4]),
-        ({"seal_id": "00" * 16}, [3, 4]),
-        ({"manifest_sha256": "00" * 32}, [3, 4]),
-        ({"hpke_key": bytes(range(32))}, [4]),
-        ({"tls_certificate_sha256": "00" * 32}, [4]),
-        ({"license_sha256": "00" * 32}, [4, 5]),
+        ({"nonce": "00" * 16}, [5, 10]),
+        ({"root_fingerprint": "00" * 32}, [6, 10]),
+        ({"package_id": "00" * 16}, [7, 10]),
+        ({"seal_id": "00" * 16}, [7, 10]),
+        ({"manifest_sha256": "00" * 32}, [7, 10]),
+        ({"hpke_key": bytes(range(32))}, [10]),
+        ({"tls_certificate_sha256": "00" * 32}, [10]),
+        ({"license_sha256": "00" * 32}, [1, 10]),
+        ({"enclave_key": b"other"}, [10]),
+        ({"unused_tokens": 1}, [10]),
     ],
 )
 def test_the_evidence_binds_every_claim_and_every_failure_is_listed(granter, ask, change, checks):
@@ -77,7 +79,7 @@ def test_the_evidence_binds_every_claim_and_every_failure_is_listed(granter, ask
 def test_the_local_granter_serves_no_hardware_it_cannot_verify(granter, ask):
     request = ask().request
     evidence = Evidence(tee="sev-snp", report=request.evidence.report)
-    assert failed_checks(granter, request.model_copy(update={"evidence": evidence})) == [5]
+    assert failed_checks(granter, request.model_copy(update={"evidence": evidence})) == [8]
 
 
 def test_the_enclave_accepts_only_the_answer_to_its_own_request(granter, ask):

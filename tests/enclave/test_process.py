@@ -17,8 +17,9 @@ from support.tiny import generated, prompts
 
 def test_the_socket_is_private_and_no_secret_is_in_arguments_or_environment(model):
     (endpoint,) = model._stitch.boundary.locator.endpoints()
-    assert stat.S_ISSOCK(os.stat(endpoint.socket_path).st_mode)
-    assert stat.S_IMODE(Path(endpoint.socket_path).parent.stat().st_mode) == 0o700
+    path = Path(endpoint.address.removeprefix("unix:"))
+    assert path.is_socket()
+    assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
     process = enclave_process(model)
     assert process.pid != os.getpid()
     visible = repr((process.args, model._stitch.boundary.locator._environment))
@@ -50,7 +51,7 @@ opened = []
 sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
 import semiopen
 child = (model := semiopen.SemiOpenModel.from_pretrained(sys.argv[1]))._stitch.boundary.locator
-print(child.process.pid, child.endpoints()[0].socket_path, flush=True)
+print(child.process.pid, child.endpoints()[0].address[5:], flush=True)
 print(any("keystore" in path or "vendor_sdk" in path for path in opened), flush=True)
 time.sleep(600)
 """

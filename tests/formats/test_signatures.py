@@ -8,7 +8,7 @@ from model_signing import verifying
 import semiopen
 from semiopen.formats.oms import sign_files, signed_digests
 from semiopen.formats.release import Challenge, GrantKeyCertificate
-from semiopen.formats.signing import Envelope, PublicKey, SigningKey
+from semiopen.formats.signing import Envelope, PublicKey, SigningKey, read_public_key
 
 
 def test_model_signing_verifies_a_package_and_notices_a_change(package_copy, tmp_path):
@@ -57,11 +57,11 @@ def test_an_envelope_opens_only_as_its_own_type_under_its_own_key():
         key.public.open(Envelope.from_fields(fields, "It"), GrantKeyCertificate, "It")
 
 
-def test_a_public_key_survives_windows_editors_and_a_private_one_is_refused():
+def test_a_public_key_survives_windows_editors_and_a_private_one_is_refused(tmp_path):
     key = SigningKey.generate()
-    saved = b"\xef\xbb\xbf" + key.public.pem.replace(b"\n", b"\r\n")
-    assert PublicKey.load(saved, "It") == key.public
-    assert PublicKey.load(key.public.pem.decode().encode("utf-16"), "It") == key.public
+    for encoding in ("utf-8-sig", "utf-16"):
+        (tmp_path / "key").write_text(key.public.pem.decode(), encoding, newline="\r\n")
+        assert read_public_key(tmp_path / "key") == key.public
     with pytest.raises(semiopen.FormatError, match="not a public key") as raised:
         PublicKey.load(key.private_der(), "It")
     assert base64.b64encode(key.private_der()).decode() not in str(raised.value)

@@ -7,22 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import DynamicCache, StaticCache, StoppingCriteria
+from transformers import DynamicCache, StaticCache
 
 import semiopen
 from support.processes import enclave_process
-from support.tiny import generated, left_padded, prompts
-
-
-class AtStep(StoppingCriteria):
-    def __init__(self, steps, action):
-        self.steps, self.action, self.step = steps, action, 0
-
-    def __call__(self, input_ids, scores, **kwargs):
-        self.step += 1
-        if self.step in self.steps:
-            self.action()
-        return torch.zeros(len(input_ids), dtype=torch.bool)
+from support.tiny import AtStep, generated, left_padded, prompts
 
 
 def lose_states(model):

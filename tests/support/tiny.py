@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, StoppingCriteria
 
 VOCABULARY = 259
 WINDOW = 6
@@ -100,3 +100,16 @@ def generated(model, inputs, seed=7, **options):
         inputs = {"input_ids": inputs, "attention_mask": torch.ones_like(inputs)}
     torch.manual_seed(seed)
     return model.generate(**inputs, **{"max_new_tokens": 12, **options}).tolist()
+
+
+class AtStep(StoppingCriteria):
+    """Does something after given steps of a generation, and never stops it."""
+
+    def __init__(self, steps, action):
+        self.steps, self.action, self.step = steps, action, 0
+
+    def __call__(self, input_ids, scores, **kwargs):
+        self.step += 1
+        if self.step in self.steps:
+            self.action()
+        return torch.zeros(len(input_ids), dtype=torch.bool)

@@ -37,13 +37,20 @@ class SealRecord(Record):
     created: Count
 
 
+class HolderRecord(Record):
+    """A licence's holder key, kept so that a renewal can write the customer a fresh file."""
+
+    package_id: RandomId
+
+
 class Catalog(Record):
-    """All that is not secret. Keys are listed by fingerprint, and seals by seal id."""
+    """All that is not secret. Keys are listed by fingerprint, seal id or licence id."""
 
     signer: Sha256 | None = None  # The root that `pack` uses by default.
     roots: dict[Sha256, RootRecord] = Field(default_factory=dict)
     grant_keys: dict[Sha256, GrantKeyRecord] = Field(default_factory=dict)
     seals: dict[RandomId, SealRecord] = Field(default_factory=dict)
+    holders: dict[RandomId, HolderRecord] = Field(default_factory=dict)
 
 
 class Contents(Record):
@@ -69,6 +76,7 @@ class Contents(Record):
                 roots=_union(ours.roots, theirs.roots),
                 grant_keys=_union(ours.grant_keys, theirs.grant_keys),
                 seals=_union(ours.seals, theirs.seals),
+                holders=_union(ours.holders, theirs.holders),
             ),
             secrets=_union(self.secrets, other.secrets),
         )

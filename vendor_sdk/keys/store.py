@@ -17,6 +17,7 @@ from semiopen.vendor_sdk.keys.records import (
     Catalog,
     Contents,
     GrantKeyRecord,
+    HolderRecord,
     RootRecord,
     SealRecord,
 )
@@ -66,6 +67,7 @@ class KeyStore:
         with self._locked():
             contents = self._read()
             signer = self._find_root(contents.catalog, fingerprint)
+            self._root_key(contents, signer)
             self._write(Contents(catalog=Catalog(signer=signer)).merged(contents))
 
     def protect(self, new_passphrase_file: StrPath | None = None) -> None:
@@ -137,9 +139,10 @@ class KeyStore:
     def _signing_root(self, fingerprint: str | None) -> tuple[SigningKey, bool]:
         with self._locked():
             contents = self._read()
-            if contents.catalog.roots or fingerprint is not None:
-                name = self._find_root(contents.catalog, fingerprint)
-                return SigningKey.load(contents.secrets[name], "The root key"), False
+            if contents.catalog.signer or fingerprint is not None:
+                return self._root_key(
+                    contents, self._find_root(contents.catalog, fingerprint)
+                ), False
             root = SigningKey.generate()
             name = root.public.fingerprint
             record = RootRecord(public_key=root.public.der, created=int(time.time()))
@@ -151,11 +154,47 @@ class KeyStore:
             return root, True
 
     def _add_seal(self, record: SealRecord, key: bytes) -> None:
-        added = Contents(
-            catalog=Catalog(seals={record.seal_id: record}), secrets={record.seal_id: key}
+        catalog = Catalog(seals={record.seal_id: record})
+        self._merge(Contents(catalog=catalog, secrets={record.seal_id: key}))
+
+    def _add_holder(self, license_id: str, package_id: str, key: SigningKey) -> None:
+        catalog = Catalog(holders={license_id: HolderRecord(package_id=package_id)})
+        self._merge(Contents(catalog=catalog, secrets={license_id: key.private_der()}))
+
+    def _holder(self, license_id: str) -> SigningKey:
+        if (secret := self._read().secrets.get(license_id)) is None:
+            raise MissingKeyError(
+                f"The key store in {self.home} did not issue licence {license_id}.",
+                "Run `semiopen keys restore` on a later backup.",
+            )
+        return SigningKey.load(secret, "The holder key")
+
+    def _for_broker(self, package_id: str) -> Contents:
+        """One package's content keys and a grant key, with only the public half of their root."""
+        seals = {n: s for n, s in self._read().catalog.seals.items() if s.package_id == package_id}
+        (root,) = {seal.root for seal in seals.values()}
+        name = self._grant_key(root)[0].public.fingerprint
+        contents = self._read()
+        catalog = Catalog(
+            roots={root: contents.catalog.roots[root]},
+            grant_keys={name: contents.catalog.grant_keys[name]},
+            seals=seals,
         )
+        return Contents(catalog=catalog, secrets={n: contents.secrets[n] for n in (name, *seals)})
+
+    def _merge(self, added: Contents) -> Contents:
         with self._locked():
-            self._write(self._read().merged(added))
+            contents = self._read().merged(added)
+            self._write(contents)
+        return contents
+
+    def _root_key(self, contents: Contents, fingerprint: str) -> SigningKey:
+        if fingerprint not in contents.secrets:
+            raise MissingKeyError(
+                f"{self.home} has only the public half of root {fingerprint}, as a broker should.",
+                "Do this in the home that packed the model.",
+            )
+        return SigningKey.load(contents.secrets[fingerprint], "The root key")
 
     def _seal(self, seal_id: str) -> tuple[SealRecord, bytes]:
         if seal_id not in self.catalog().seals:
@@ -175,12 +214,16 @@ class KeyStore:
             if key.root == root and key.not_before <= time.time()  # A fast clock may have made one.
         }
         name = max(keys, key=lambda name: keys[name].not_after, default=None)
-        if name is None or keys[name].not_after < time.time() + _GRANT_KEY_RENEWAL:
-            added = _new_grant_key(SigningKey.load(contents.secrets[root], "The root key"))
-            with self._locked():
-                contents = self._read().merged(added)
-                self._write(contents)
+        seconds_left = keys[name].not_after - time.time() if name else 0
+        if seconds_left < _GRANT_KEY_RENEWAL and root in contents.secrets:
+            added = _new_grant_key(self._root_key(contents, root))
+            contents = self._merge(added)
             (name,) = added.secrets
+        elif name is None or seconds_left <= 0:
+            raise MissingKeyError(
+                f"The grant key for root {root} has expired.",
+                "Run `semiopen keys export` in the home that packed the model, and import it here.",
+            )
         key = SigningKey.load(contents.secrets[name], "The grant key")
         return key, contents.catalog.grant_keys[name].certificate
 

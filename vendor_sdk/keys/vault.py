@@ -35,12 +35,14 @@ class _Unlocked(Record):
     checksum: Sha256
 
 
-class _File(Document):
-    FORMAT = "semiopen.keystore"
-
+class VaultFile(Record):
     catalog: Catalog  # When locked, only a copy for listing: the ciphertext holds the real one.
     unlocked: _Unlocked | None = None
     locked: _Locked | None = None
+
+
+class _File(Document, VaultFile):
+    FORMAT = "semiopen.keystore"
 
 
 class Vault:
@@ -60,7 +62,13 @@ class Vault:
         return file.catalog, file.locked is not None
 
     def read(self) -> Contents:
-        file = self._parse()
+        return self.decode(self._parse())
+
+    def write(self, contents: Contents, *, replace: bool = True) -> None:
+        file = _File.model_construct(**dict(self.encode(contents)))
+        write_private(self.path, file.to_bytes(indent=1), replace=replace)
+
+    def decode(self, file: VaultFile) -> Contents:
         if file.locked is not None:
             contents = self._unlock(file.locked)
             if contents.catalog == file.catalog:
@@ -78,17 +86,15 @@ class Vault:
             "Move it aside and run `semiopen keys restore` on a good backup.",
         )
 
-    def write(self, contents: Contents, *, replace: bool = True) -> None:
+    def encode(self, contents: Contents) -> VaultFile:
         if self.passphrase is None:
             plain = _Unlocked(secrets=contents.secrets, checksum=contents.checksum)
-            file = _File(catalog=contents.catalog, unlocked=plain)
-        else:
-            nonce = secrets.token_bytes(12)
-            cipher = AESGCM(self._derive(self.passphrase, self._salt))
-            ciphertext = cipher.encrypt(nonce, contents.to_bytes(), _CONTEXT)
-            locked = _Locked(salt=self._salt, nonce=nonce, ciphertext=ciphertext)
-            file = _File(catalog=contents.catalog, locked=locked)
-        write_private(self.path, file.to_bytes(indent=1), replace=replace)
+            return VaultFile(catalog=contents.catalog, unlocked=plain)
+        nonce = secrets.token_bytes(12)
+        cipher = AESGCM(self._derive(self.passphrase, self._salt))
+        ciphertext = cipher.encrypt(nonce, contents.to_bytes(), _CONTEXT)
+        locked = _Locked(salt=self._salt, nonce=nonce, ciphertext=ciphertext)
+        return VaultFile(catalog=contents.catalog, locked=locked)
 
     def _parse(self) -> _File:
         try:

@@ -1,5 +1,6 @@
 """Running the sealed layers with the stock model's own code."""
 
+import gc
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ from torch import nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from semiopen.formats.errors import FormatError
-from semiopen.formats.frames import Dtype
+from semiopen.formats.frames import DTYPE_BYTES, Dtype, Step
 from semiopen.formats.shard import CONFIG_ENTRY, RESERVED_PREFIX, STEM_PREFIX, PlainTensor
 from semiopen.runtime.enclave.engine import State, Tokens
 from semiopen.runtime.enclave.torch_engine.anatomy import (
     attention_windows,
     build_config,
+    causal_lm_class,
     layer_input,
 )
 from semiopen.runtime.enclave.torch_engine.skeleton import Skeleton, view_as_tensor
@@ -63,8 +65,41 @@ class TorchEngine:
             for name, tensor in unsealed.items()
             if name.startswith(STEM_PREFIX) or not name.startswith(RESERVED_PREFIX)
         }
+        self._widest = max(
+            max(tensor.spec.shape, default=1)
+            for name, tensor in unsealed.items()
+            if not name.startswith(RESERVED_PREFIX)
+        )
+        self._has_fused_attention = causal_lm_class(self._config)._supports_sdpa
         self._skeletons: dict[Dtype, Skeleton] = {}
         self.vocabulary: int = self._config.vocab_size
+
+    def memory_needed(self, step: Step) -> int:
+        config, value_bytes = self._config, DTYPE_BYTES[step.dtype]
+        experts = getattr(config, "num_experts_per_tok", None) or 1
+        activations = step.length * (4 * self._widest * experts + 8 * config.hidden_size) * 4
+        heads = config.num_attention_heads
+        head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        kept_heads = getattr(config, "num_key_value_heads", None) or heads
+        # Keys and values are selected and then joined, and one layer's are spread over the heads.
+        cache = (
+            step.total_length
+            * 2
+            * head_width
+            * value_bytes
+            * (2 * len(self._windows) * kept_heads + heads)
+        )
+        per_pair = 0
+        if not self._has_fused_attention:
+            per_pair = 12 * heads
+        elif (
+            step.has_padding
+            or step.past
+            or any(self._windows)
+            or (step.has_positions and not step.keep)
+        ):
+            per_pair = 8  # A mask is built in full.
+        return int(step.batch * (activations + cache + per_pair * step.length * step.total_length))
 
     def run(
         self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool
@@ -93,19 +128,25 @@ class TorchEngine:
             return output, None
         return output, _KeysAndValues([(layer.keys, layer.values) for layer in cache.layers])
 
+    def close(self) -> None:
+        self._weights.clear()
+        self._skeletons.clear()
+        gc.collect()
+
     def _skeleton(self, dtype: Dtype) -> Skeleton:
         if dtype not in self._skeletons:
-            skeleton = Skeleton(self._config, getattr(torch, dtype))
-            filled = skeleton.load(self._weights, self._weights.__getitem__)
-            depth = len(self._windows)
-            for name in skeleton.slots.keys() - filled:
-                if skeleton.stack.layer_of(name) in range(depth):
-                    raise FormatError(f"The sealed shard lacks {name}.")
-            skeleton.stack.layers[depth].register_forward_pre_hook(
-                _stop_at_boundary, with_kwargs=True
-            )
-            self._skeletons[dtype] = skeleton
+            self._skeletons[dtype] = self._build(dtype)
         return self._skeletons[dtype]
+
+    def _build(self, dtype: Dtype) -> Skeleton:
+        skeleton = Skeleton(self._config, getattr(torch, dtype))
+        filled = skeleton.load(self._weights, self._weights.__getitem__)
+        depth = len(self._windows)
+        for name in skeleton.slots.keys() - filled:
+            if skeleton.stack.layer_of(name) in range(depth):
+                raise FormatError(f"The sealed shard lacks {name}.")
+        skeleton.stack.layers[depth].register_forward_pre_hook(_stop_at_boundary, with_kwargs=True)
+        return skeleton
 
     def _cache(self, past: _KeysAndValues | None) -> Any:
         cache = DynamicCache()

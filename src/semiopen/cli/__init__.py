@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import semiopen
-from semiopen.cli import grant, keys, packages, packing, run
+from semiopen.cli import evidence, grant, keys, licenses, packages, packing, run, serving
 from semiopen.cli.output import note, plain
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
 
@@ -43,7 +43,11 @@ class _Group(click.Group):
         packages.verify,
         run.run,
         keys.keys,
+        licenses.license,
         grant.grant,
+        serving.broker,
+        serving.enclave,
+        evidence.evidence,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -5,13 +5,56 @@ import sys
 
 import click
 
+import semiopen
+from semiopen.cli import options
+from semiopen.cli.output import json_option, print_json
 
-@click.command(hidden=True)
-@click.option("--local", "seal_id", metavar="SEAL_ID", required=True)
-def grant(seal_id: str) -> None:
-    """Answer one simulated enclave's request, over standard input and output."""
+
+@click.command()
+@click.argument("request", required=False)
+@click.option("-o", "--output", metavar="FILE", default="answer.json", show_default=True)
+@click.option("--statement", metavar="FILE", help="Take back a stopped enclave's unused tokens.")
+@click.option("--local", "seal_id", hidden=True)
+@options.download
+@options.passphrase_file
+@json_option
+def grant(
+    request: str | None,
+    output: str,
+    statement: str | None,
+    seal_id: str | None,
+    download: bool,
+    passphrase_file: str | None,
+    as_json: bool,
+) -> None:
+    """Answer the REQUEST file of an enclave behind an air gap."""
+    if seal_id is not None:
+        _grant_to_parent(seal_id)
+    elif statement is not None and request is None:
+        returned = semiopen.Licensing().settle(statement)
+        if as_json:
+            print_json({"returned_tokens": returned})
+        else:
+            click.echo(f"Returned {returned:,} tokens.")
+    elif request is not None and statement is None:
+        licensing = semiopen.Licensing(passphrase_file=passphrase_file)
+        try:
+            lease = licensing.grant(request, output, download=download)
+        except semiopen.RefusalError as error:
+            if as_json:
+                print_json({"ok": False, "failures": [dict(each) for each in error.failures]})
+            raise
+        if as_json:
+            print_json({"ok": True, "output": output, **dict(lease)})
+        else:
+            click.echo(f"Granted {lease.tokens:,} tokens for {lease.seconds:,} seconds: {output}")
+    else:
+        raise click.UsageError("Give a request file, or --statement FILE.")
+
+
+def _grant_to_parent(seal_id: str) -> None:
     from semiopen.formats.hardening import forbid_memory_dumps
-    from semiopen.vendor_sdk.local_granter import grant_over_pipes
+    from semiopen.vendor_sdk.release.local_granter import grant_over_pipes
 
     forbid_memory_dumps()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The enclave passes on "ignore".

@@ -130,3 +130,36 @@ def restore(file: str, passphrase_file: str | None, backup_passphrase_file: str 
     store = semiopen.KeyStore(passphrase_file=passphrase_file)
     added = store.restore(file, backup_passphrase_file=backup_passphrase_file)
     click.echo(f"Keys added: {added}")
+
+
+_export_passphrase_file = click.option(
+    "--export-passphrase-file", metavar="FILE", help="The export's own passphrase."
+)
+
+
+@keys.command("export")
+@click.argument("package")
+@click.option("-o", "--output", metavar="FILE", required=True)
+@options.passphrase_file
+@_export_passphrase_file
+def export_keys(
+    package: str, output: str, passphrase_file: str | None, export_passphrase_file: str | None
+) -> None:
+    """Move PACKAGE's keys and licences to a broker. The root key stays here."""
+    licensing = semiopen.Licensing(passphrase_file=passphrase_file)
+    count = licensing.export_keys(package, output, export_passphrase_file=export_passphrase_file)
+    click.echo(f"Licences exported: {count}")
+    note("Run `semiopen keys import` on one broker only. Grant and revoke there from now on.")
+    if export_passphrase_file is None:
+        note(f"Warning: {output} has no passphrase: whoever reads it can open the package.")
+
+
+@keys.command("import")
+@click.argument("file")
+@options.passphrase_file
+@_export_passphrase_file
+def import_keys(file: str, passphrase_file: str | None, export_passphrase_file: str | None) -> None:
+    """Merge an export into this broker's home. It need not be stopped."""
+    licensing = semiopen.Licensing(passphrase_file=passphrase_file)
+    count = licensing.import_keys(file, export_passphrase_file=export_passphrase_file)
+    click.echo(f"Licences imported: {count}")

@@ -10,3 +10,9 @@ vendor_key = click.option(
 passphrase_file = click.option(
     "--passphrase-file", metavar="FILE", help="Read the key store's passphrase from this file."
 )
+download = click.option(
+    "--download/--no-download",
+    default=True,
+    show_default=True,
+    help="Fetch AMD's and Intel's certificates when they are needed.",
+)

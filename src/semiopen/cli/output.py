@@ -57,6 +57,10 @@ def day(unix_time: int) -> str:
     return time.strftime("%Y-%m-%d", time.gmtime(unix_time))
 
 
+def moment(unix_time: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(unix_time))
+
+
 @contextmanager
 def progress_display() -> Iterator[Callable[[str, int, int], None]]:
     """A bar on a terminal, and a line for each step anywhere else."""

@@ -1,0 +1,103 @@
+"""Which enclave a model uses, and sharing it within a process."""
+
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from semiopen.formats.errors import LicenseError, SemiOpenError, SemiOpenWarning
+from semiopen.formats.files import StrPath, user_path
+from semiopen.formats.home import home_folder
+from semiopen.formats.license import License, read_license
+from semiopen.formats.package import SignedPackage
+from semiopen.formats.release import SIMULATED
+from semiopen.runtime.child_enclave import ChildEnclave
+from semiopen.runtime.client import EnclaveClient
+from semiopen.runtime.remote_enclave import RemoteEnclaves
+
+
+@dataclass(frozen=True)
+class Access:
+    """The caller's connection files and licence, checked against a package."""
+
+    remote: RemoteEnclaves | None
+    license: tuple[Path, License] | None
+
+    @classmethod
+    def resolve(
+        cls,
+        package: SignedPackage,
+        enclave: StrPath | Sequence[StrPath] | None,
+        license: StrPath | None,
+    ) -> "Access":
+        if enclave is None:
+            files: Sequence[StrPath] = os.environ.get("SEMIOPEN_ENCLAVE", "").split(os.pathsep)
+        else:
+            files = (
+                enclave
+                if isinstance(enclave, Sequence) and not isinstance(enclave, str)
+                else [enclave]
+            )
+            if not files or not all(files):
+                raise SemiOpenError("enclave is empty.", "Give a connection file, or None.")
+        paths = [user_path(file).absolute() for file in files if file]
+        if license is None:
+            license = os.environ.get("SEMIOPEN_LICENSE") or None
+        licensed = (
+            None if license is None else (user_path(license).absolute(), read_license(license))
+        )
+        if licensed:
+            licensed[1].require_covers(package)
+            if not paths and not licensed[1].terms.is_simulated:
+                raise LicenseError(
+                    f"The licence is for {' or '.join(licensed[1].terms.tees)} hardware, "
+                    "and no enclave was given.",
+                    "In the vendor's VM, run `semiopen enclave serve PACKAGE --license "
+                    "FILE --listen HOST:PORT`, and pass its connection file as enclave=.",
+                )
+        remote = (
+            RemoteEnclaves(paths, package, licensed[1] if licensed else None) if paths else None
+        )
+        return cls(remote, licensed)
+
+    @property
+    def names_signer(self) -> bool:
+        """A connection file and a licence each hold a root key, which has matched the signer."""
+        return bool(self.remote or self.license)
+
+
+_clients: "weakref.WeakValueDictionary[Hashable, EnclaveClient]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def shared_client(package: SignedPackage, access: Access) -> EnclaveClient:
+    """One client for each seal and way to it, for as long as a model in this process uses it."""
+    endpoints = tuple(access.remote.endpoints()) if access.remote else ()
+    grantor = access.license[1].terms.license_id if access.license else home_folder()
+    key = (package.manifest_sha256, endpoints or grantor)
+    with _lock:
+        client = _clients.get(key)
+        if client is None:
+            locator = access.remote or ChildEnclave(package, access.license)
+            client = _clients[key] = EnclaveClient(locator)
+            if not endpoints or any(each.expected.tee == SIMULATED for each in endpoints):
+                warnings.warn(
+                    "The enclave is simulated: it protects nothing from its machine's owner.",
+                    SemiOpenWarning,
+                    stacklevel=3,
+                )
+        return client
+
+
+def connect_or_forget(client: EnclaveClient) -> None:
+    try:
+        client.connect()
+    except BaseException:
+        # A traceback can keep the client alive, and a retry must see the settings as mended.
+        with _lock:
+            for key in [key for key, each in _clients.items() if each is client]:
+                del _clients[key]
+        raise

@@ -1,0 +1,67 @@
+"""An enclave's life: get the key, unseal, serve until the lease ends, and hand back the rest."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+
+from semiopen.formats.errors import LicenseError
+from semiopen.formats.manifest import SHARD_FILE
+from semiopen.formats.shard import Seal, unseal
+from semiopen.runtime.enclave.engine import Engine
+from semiopen.runtime.enclave.grant_sources import GrantSource
+from semiopen.runtime.enclave.key_request import Identity
+from semiopen.runtime.enclave.leasing import Leasing
+from semiopen.runtime.enclave.limits import Limits
+from semiopen.runtime.enclave.monitoring import Monitor
+from semiopen.runtime.enclave.server import Server
+from semiopen.runtime.enclave.session import Workshop
+from semiopen.runtime.enclave.sockets import accept_in_background
+
+
+def run_enclave(
+    identity: Identity,
+    source: GrantSource,
+    limits: Limits,
+    access_token: str,
+    listeners: Sequence[socket.socket],
+    monitoring: socket.socket | None,
+    on_ready: Callable[[], None],
+) -> None:
+    """Serve until interrupted, or until the lease ends, which raises LicenseError."""
+    leasing = Leasing(identity, source)
+    try:
+        workshop = Workshop(_unseal(identity, leasing.start()), limits, leasing.meter)
+        server = Server(workshop, identity, leasing, access_token)
+        try:
+            for listener in listeners:
+                accept_in_background(listener, server.attend)
+            if monitoring is not None:
+                accept_in_background(monitoring, Monitor(server).attend)
+            on_ready()
+            while not leasing.meter.has_ended:
+                time.sleep(0.1)
+        finally:
+            server.hang_up_all()
+            with workshop.computing:
+                workshop.engine.close()
+        raise LicenseError(
+            "The lease has ended, so the enclave has dropped its weights.", leasing.meter.trouble
+        )
+    finally:
+        leasing.stop()
+
+
+def _unseal(identity: Identity, key: bytes) -> Engine:
+    manifest = identity.package.manifest
+    seal = Seal(manifest.package_id, manifest.seal_id, manifest.shard_header_sha256, key)
+    unsealed = unseal(identity.package.folder / SHARD_FILE, seal)
+
+    # No code or kernel may come from a hub. Idle threads must not spin, since the enclave and its
+    # client often take turns on the same cores. Both are read when torch is imported.
+    os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Imported last: it takes seconds, which a refusal need not wait for.
+    from semiopen.runtime.enclave.torch_engine.bottom import TorchEngine
+
+    return TorchEngine(unsealed, manifest.sealed_layers)

@@ -1,0 +1,69 @@
+"""Enclaves that `semiopen enclave serve` runs, found through their connection files."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from semiopen.formats.connection_file import read_connection_file
+from semiopen.formats.errors import EnclaveError, LicenseError, SemiOpenError
+from semiopen.formats.files import StrPath
+from semiopen.formats.frames import Status
+from semiopen.formats.license import License
+from semiopen.formats.package import SignedPackage
+from semiopen.formats.signing import PublicKey
+from semiopen.runtime.client import connect_to_first
+from semiopen.runtime.connection import Endpoint, Expectation
+
+
+def _endpoints(path: StrPath) -> list[Endpoint]:
+    file = read_connection_file(path)
+    root = PublicKey.load(file.root_key, f"The root key in {path}")
+    expected = Expectation(root, file.package_id, file.seal_id, file.license_id, file.tee)
+    return [Endpoint(address, expected, file.access_token) for address in file.addresses]
+
+
+class RemoteEnclaves:
+    reconnect_seconds = 60.0  # Long enough for a supervisor to restart one.
+
+    def __init__(
+        self, paths: Sequence[Path], package: SignedPackage, license: License | None
+    ) -> None:
+        self._known = {path: _endpoints(path) for path in paths}
+        for path, (endpoint, *_) in self._known.items():
+            _check(path, endpoint.expected, package, license)
+
+    def endpoints(self) -> list[Endpoint]:
+        """A restart may have brought a new port or token, but may not change what is expected."""
+        for path, (known, *_) in self._known.items():
+            with contextlib.suppress(SemiOpenError):
+                if (current := _endpoints(path))[0].expected == known.expected:
+                    self._known[path] = current
+        return [endpoint for endpoints in self._known.values() for endpoint in endpoints]
+
+
+def _check(
+    path: Path, expected: Expectation, package: SignedPackage, license: License | None
+) -> None:
+    package.require_signer(expected.root, f"the root key in {path}")
+    manifest = package.manifest
+    if (expected.package_id, expected.seal_id) != (manifest.package_id, manifest.seal_id):
+        raise EnclaveError(
+            f"The enclave of {path} runs package {expected.package_id} under seal "
+            f"{expected.seal_id}, not {manifest.package_id} under {manifest.seal_id}.",
+            "Load the package that the enclave serves.",
+        )
+    if license and (
+        expected.license_id != license.terms.license_id or expected.tee not in license.terms.tees
+    ):
+        raise LicenseError(
+            f"The enclave of {path} does not run under the licence that was given.",
+            "A client of a running enclave needs no licence: leave it out.",
+        )
+
+
+def enclave_status(connection_file: StrPath) -> Status:
+    """Ask a running enclave for its time and tokens left."""
+    with contextlib.closing(connect_to_first(_endpoints(connection_file))) as connection:
+        if connection.welcome.status is None:
+            raise EnclaveError("The enclave sent no status.")
+        return connection.welcome.status

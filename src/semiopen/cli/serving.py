@@ -1,0 +1,123 @@
+"""`semiopen broker` and `semiopen enclave`."""
+
+import contextlib
+import logging
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import semiopen
+from semiopen.cli import options
+from semiopen.cli.output import json_option, moment, note, plain, print_facts, print_json
+
+
+class _OneLine(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record))
+
+
+@contextlib.contextmanager
+def _until_stopped() -> Iterator[None]:
+    """Log to standard error, and take SIGTERM, like Ctrl-C, as the way to stop in good order."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger = logging.getLogger("semiopen")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        yield
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@click.group()
+def broker() -> None:
+    """Release keys to licensed enclaves over HTTP."""
+
+
+@broker.command("serve")
+@click.option("--host", help="[default: 127.0.0.1]")
+@click.option("--port", type=click.IntRange(0, 65_535), help="0 picks one.  [default: 8750]")
+@click.option("--tls-certificate", metavar="FILE", help="PEM, with any chain after it.")
+@click.option("--tls-key", metavar="FILE", help="PEM, unless it is in the certificate's file.")
+@options.download
+@click.option("--max-requests-per-second", type=click.IntRange(1), help="[default: 200 an address]")
+@options.passphrase_file
+def serve_broker(**given: Any) -> None:
+    """Serve this home's keys and ledger."""
+    with _until_stopped():
+        semiopen.serve_broker(**_given(given))
+
+
+@click.group()
+def enclave() -> None:
+    """Run a package's sealed layers for many clients."""
+
+
+@enclave.command("serve")
+@click.argument("package")
+@click.option(
+    "--license",
+    metavar="FILE",
+    envvar="SEMIOPEN_LICENSE",
+    help="With none, this home's key store grants the key.",
+)
+@click.option(
+    "--connection-file", metavar="FILE", help="Where to write it.  [default: enclave.json]"
+)
+@click.option(
+    "--listen",
+    metavar="ADDRESS",
+    multiple=True,
+    help="HOST:PORT or unix:PATH.  [default: a socket beside the connection file]",
+)
+@click.option(
+    "--advertise", metavar="ADDRESS", multiple=True, help="Where clients reach it, if elsewhere."
+)
+@click.option("--exchange", metavar="DIR", help="Ask by files in this folder, across an air gap.")
+@click.option("--broker", metavar="URL", help="In place of the licence's.")
+@options.vendor_key
+@click.option("--metrics", metavar="ADDRESS", help="Serve /health and /metrics here.")
+@click.option("--cache-mib", type=int, help="Memory for all clients' caches.  [default: 4096]")
+@click.option("--step-mib", type=int, help="Memory for one call.  [default: 8192]")
+@click.option("--max-clients", type=int, help="[default: 256]")
+@click.option("--max-steps-per-second", type=int, help="[default: 10000 a client]")
+def serve_enclave(**given: Any) -> None:
+    """Get the key for the PACKAGE folder, and serve until stopped or the lease ends."""
+    with _until_stopped():
+        semiopen.serve_enclave(**_given(given))
+
+
+@enclave.command()
+@click.argument("connection_file", default="enclave.json")
+@json_option
+def status(connection_file: str, as_json: bool) -> None:
+    """Show a running enclave's time and tokens left."""
+    found = semiopen.enclave_status(connection_file)
+    if as_json:
+        print_json(found.model_dump(mode="json"))
+        return
+    facts: dict[str, object] = {
+        "Package id": found.package_id,
+        "TEE": found.tee,
+        "Clients": found.clients,
+        "Cache": f"{found.cache_bytes / 2**20:,.1f} MiB",
+        "Tokens used": f"{found.tokens_used:,}",
+        "Licence": found.license_id or "none, so unmetered",
+    }
+    if found.license_expires is not None:
+        facts |= {
+            "Lease": found.lease,
+            "Lease has": f"{found.tokens_left:,} tokens, {found.seconds_left:,} seconds",
+            "Licence has": f"{found.license_tokens_left:,} more tokens",
+            "Licence expires": moment(found.license_expires),
+            "Renewal": found.renewal or "not overdue",
+        }
+    print_facts(facts)
+    for notice in found.notices.values():
+        note(f"Warning: {notice}")

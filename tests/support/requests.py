@@ -1,0 +1,33 @@
+"""The enclave's real side of key release, without the rest of an enclave."""
+
+from semiopen.formats.license import read_license
+from semiopen.formats.package import open_package
+from semiopen.formats.release import Challenge, Statement, Usage
+from semiopen.runtime.enclave.attesters import SimulatedAttester
+from semiopen.runtime.enclave.key_request import Identity, KeyRequest
+
+
+class Asker:
+    def __init__(self, site, license_path, attester=None, ledger=None):
+        package, self.license = open_package(site.package), read_license(license_path)
+        attester = attester or SimulatedAttester()
+        self.identity = Identity(package, package.manifest.root, self.license, attester)
+        self.granter = (ledger or site.ledger)._granter(download=False)
+
+    def request(self, unused=0, nonce=None):
+        challenge = Challenge(nonce=nonce) if nonce else self.granter.challenge()
+        return KeyRequest(self.identity, challenge.to_bytes(), unused)
+
+    def lease(self, **options):
+        pending = self.request(**options)
+        return pending.accept(self.granter.decide(pending.request).to_bytes()).grant.lease
+
+    def failed_checks(self, request=None, **options):
+        answer = self.granter.decide(request or self.request(**options).request)
+        assert (answer.granted is None) == bool(answer.failures)
+        return [failure.check for failure in answer.failures]
+
+    def statement(self, used):
+        license_id = self.license.terms.license_id
+        usage = self.identity.key.sign(Usage(license_id=license_id, used_tokens=used))
+        return Statement(license_id=license_id, usage=usage)

@@ -1,0 +1,1 @@
+"""Internal: licences, their ledger, and the release of content keys to enclaves."""

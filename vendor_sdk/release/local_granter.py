@@ -1,0 +1,71 @@
+"""Releasing a content key from this machine's own key store, to a simulated enclave."""
+
+import os
+import secrets
+import time
+from typing import BinaryIO
+
+from semiopen.formats.errors import KeyStoreError, SemiOpenError
+from semiopen.formats.frames import Problem
+from semiopen.formats.release import (
+    MAX_MESSAGE_BYTES,
+    SIMULATED,
+    Challenge,
+    Check,
+    Request,
+)
+from semiopen.vendor_sdk.keys.store import KeyStore
+from semiopen.vendor_sdk.release.grants import Failures, SealKeys
+
+
+class LocalGranter:
+    """Needs no licence: whoever can open the key store has the key anyway."""
+
+    def __init__(self, store: KeyStore, seal_id: str) -> None:
+        self._keys = SealKeys.load(store, seal_id)
+        self._nonces: set[str] = set()
+
+    def challenge(self) -> bytes:
+        nonce = secrets.token_hex(16)
+        self._nonces.add(nonce)
+        return Challenge(nonce=nonce).to_bytes()
+
+    def exchange(self, request_bytes: bytes) -> bytes:
+        request = Request.parse(request_bytes, "The request")
+        claims, evidence, failures = request.claims, request.evidence, Failures()
+        for check, passed, reason in (
+            (Check.LICENSE, claims.license_sha256 is None, "A local grant takes no licence."),
+            (Check.NONCE, claims.nonce in self._nonces, "The nonce is unknown or used."),
+            (Check.TEE_KIND, evidence.tee == SIMULATED, "A local grant is for simulated enclaves."),
+            (
+                Check.BINDING,
+                evidence.report == claims.report_data,
+                "The evidence binds other claims.",
+            ),
+        ):
+            failures.require(check, passed, reason)
+        self._nonces.discard(claims.nonce)
+        self._keys.check(claims, failures)
+        answer = (
+            failures.answer() if failures else self._keys.grant(request, None, int(time.time()))
+        )
+        return answer.to_bytes()
+
+
+def grant_over_pipes(seal_id: str, requests: BinaryIO, answers: BinaryIO) -> bool:
+    """Write a challenge, or the reason there can be none, as one line; then answer one request."""
+    try:
+        passphrase_file = os.environ.get("SEMIOPEN_PASSPHRASE_FILE", "")
+        if os.path.exists(passphrase_file) and os.path.samestat(
+            os.stat(passphrase_file), os.fstat(requests.fileno())
+        ):
+            raise KeyStoreError("SEMIOPEN_PASSPHRASE_FILE cannot be standard input when loading.")
+        granter = LocalGranter(KeyStore(), seal_id)
+    except SemiOpenError as error:
+        answers.write(Problem.from_error(error).to_bytes() + b"\n")
+        return False
+    answers.write(granter.challenge() + b"\n")
+    answers.flush()
+    if request := requests.read(MAX_MESSAGE_BYTES):
+        answers.write(granter.exchange(request))
+    return bool(request)
