@@ -8,9 +8,9 @@ import hashlib
 from typing import Annotated
 
 from cryptography.hazmat.primitives import hpke
-from pydantic import Field, StringConstraints
+from pydantic import ConfigDict, Field, StringConstraints
 
-from semiopen.formats.documents import Base64, Count, Document, RandomId, Record, Sha256
+from semiopen.formats.documents import Base64, Count, Document, OpenRecord, RandomId, Record, Sha256
 from semiopen.formats.errors import GrantError
 from semiopen.formats.signing import Envelope, PublicKey
 
@@ -43,6 +43,7 @@ class Check(enum.IntEnum):
 
 class Challenge(Document):
     FORMAT = "semiopen.challenge"
+    model_config = ConfigDict(extra="ignore")
 
     nonce: RandomId
 
@@ -138,10 +139,15 @@ class GrantKeyCertificate(Document):
     not_after: Count
 
 
-class Lease(Record):
+class Lease(OpenRecord):
+    """A new restriction needs a new version of the grant, since unknown fields are ignored."""
+
     number: Count  # Counts this enclave's leases, from 1.
     tokens: Count  # Added to those that the enclave carried over.
-    seconds: Count  # From when the enclave accepts it.
+    seconds: Count
+    # `seconds` starts on acceptance, or this long after the request was made if that is sooner,
+    # so a host gains little by holding an answer back.
+    transit_seconds: Count
     license_id: RandomId
     # The licence as the ledger has it now, which a renewal may have changed.
     lease_tokens: Count
@@ -183,7 +189,7 @@ class SignedGrant(Record):
         return grant
 
 
-class Failure(Record):
+class Failure(OpenRecord):
     check: Count
     reason: str
 
@@ -195,6 +201,7 @@ class Answer(Document):
     """A grant, or every check that the request failed."""
 
     FORMAT = "semiopen.answer"
+    model_config = ConfigDict(extra="ignore")
 
     granted: SignedGrant | None = None
     failures: list[Failure] = Field(default_factory=list)
@@ -203,7 +210,8 @@ class Answer(Document):
 class RefusalError(GrantError):
     """The vendor refused a request. `failures` holds every check that it failed."""
 
-    def __init__(self, failures: list[Failure]) -> None:
-        super().__init__(" ".join(["The vendor refused to release the key.", *map(str, failures)]))
-        self.args = (failures,)
+    def __init__(self, failures: list[Failure], hint: str | None = None) -> None:
+        reasons = " ".join(map(str, failures))
+        super().__init__(f"The vendor refused to release the key. {reasons}", hint)
+        self.args = (failures, hint)
         self.failures = failures

@@ -30,8 +30,8 @@ class InProcessEnclave:
         self, tokens: Tokens, dtype: Dtype, width: int, past: Past | None, keep: bool
     ) -> tuple[bytearray, str | None]:
         step, body = make_step(tokens, dtype, past, keep, [])
-        output, state = self._session.step(step, bytearray(body))
-        return bytearray(output), state
+        with self._session.step(step, bytearray(body)) as (output, state):
+            return bytearray(output), state
 
     def release(self, state: str) -> None:
         """A few probes leave too little behind to matter."""

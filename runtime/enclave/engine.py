@@ -31,6 +31,7 @@ class Tokens:
 
 class Engine(Protocol):
     vocabulary: int
+    width: int
 
     def memory_needed(self, step: Step) -> int:
         """A generous estimate of the bytes that a step will take, beyond the weights."""

@@ -12,6 +12,7 @@ import urllib.request
 from pathlib import Path
 from typing import IO, Protocol, cast
 
+from semiopen.formats.documents import parse_json_object
 from semiopen.formats.errors import GrantError, LicenseError, SemiOpenError
 from semiopen.formats.files import StrPath, read_carried, write_private
 from semiopen.formats.frames import Problem
@@ -108,9 +109,9 @@ class HttpGrantSource:
                 f"The broker at {self._url} cannot be reached: {reason}.",
                 "Check the network, or ask the vendor.",
             ) from None
-        if status == 200 or (status == 403 and answer.startswith(b'{"format"')):
-            return answer
         try:
+            if status == 200 or (status == 403 and "format" in parse_json_object(answer, "It")):
+                return answer
             detail = Problem.parse(answer, "It").message[:300]
         except SemiOpenError:
             detail = "Check its address."
@@ -132,13 +133,13 @@ class FileGrantSource:
         record = self._folder / "used-nonces.txt"
         used = record.read_text("ascii", "replace").split() if record.exists() else []
         # Read again each time, since a renewed file brings new nonces.
-        spent = set(used)
-        nonce = next((n for n in read_license(self._license_path).nonces if n not in spent), None)
-        if nonce is None:
+        unused = list(set(read_license(self._license_path).nonces) - set(used))
+        if not unused:
             raise LicenseError(
                 f"The licence {self._license_path} has no unused nonce.",
                 "Ask the vendor for a file from `semiopen license renew --nonces N`.",
             )
+        nonce = secrets.choice(unused)  # So that enclaves which share a licence seldom collide.
         write_private(record, "\n".join([*used, nonce, ""]).encode("ascii", "replace"))
         return Challenge(nonce=nonce).to_bytes()
 

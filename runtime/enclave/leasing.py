@@ -3,11 +3,11 @@
 import logging
 import threading
 
-from semiopen.formats.errors import LicenseError, SemiOpenError
+from semiopen.formats.errors import FormatError, LicenseError, SemiOpenError
 from semiopen.formats.release import Check, RefusalError, SignedGrant, Statement, Usage
 from semiopen.runtime.enclave.grant_sources import GrantSource
 from semiopen.runtime.enclave.key_request import Identity, KeyRequest, ReleasedKey
-from semiopen.runtime.enclave.meter import Meter
+from semiopen.runtime.enclave.meter import Meter, steady_clock
 
 _log = logging.getLogger("semiopen.enclave")
 
@@ -20,6 +20,8 @@ class Leasing:
         self._identity = identity
         self._source = source
         self._pending: KeyRequest | None = None
+        self._challenge = b""
+        self._asked_at = 0.0
         self._has_asked = False
         self.meter = Meter(can_wait=not source.is_manual)
         self.granted: SignedGrant | None = None
@@ -27,6 +29,8 @@ class Leasing:
     def start(self) -> bytes:
         """Get the first grant and keep it renewed. Returns the content key."""
         released = self._first_grant()
+        if self.meter.has_ended:
+            raise LicenseError("The grant came too late: its lease has ended.", "Start again.")
         if (lease := released.grant.lease) is not None:
             longest_pause = min(_MAX_PAUSE_SECONDS, lease.lease_seconds / 16)
             threading.Thread(target=self._renew, args=(longest_pause,), daemon=True).start()
@@ -82,8 +86,15 @@ class Leasing:
         # A request is repeated unchanged until it is answered, so that the ledger can recognise
         # it, and an answer that was lost on the way costs nothing.
         if self._pending is None:
-            challenge = self._source.challenge()
-            self._pending = KeyRequest(self._identity, challenge, self.meter.tokens_left)
+            # Kept while attestation fails, since an air gap has only so many.
+            self._challenge = self._challenge or self._source.challenge()
+            self._asked_at = steady_clock()
+            try:
+                self._pending = KeyRequest(self._identity, self._challenge, self.meter.tokens_left)
+            except FormatError:
+                self._challenge = b""
+                raise
+            self._challenge = b""
         self._has_asked = True
         answer = self._source.exchange(self._pending.request.to_bytes(indent=1))
         try:
@@ -95,6 +106,6 @@ class Leasing:
         self._pending = None
         self.granted = released.granted
         if (lease := released.grant.lease) is not None:
-            self.meter.credit(lease)
+            self.meter.credit(lease, self._asked_at)
             _log.info("Lease %d: %d tokens, %d seconds.", lease.number, lease.tokens, lease.seconds)
         return released

@@ -1,9 +1,12 @@
 """The limits that an operator can set on an enclave."""
 
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 
-from semiopen.formats.errors import SemiOpenError
+from semiopen.formats.errors import EnclaveError, SemiOpenError
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,29 @@ class Limits:
         for limit in fields(self):
             if getattr(self, limit.name) < 1:
                 raise SemiOpenError(f"The enclave's limit on {limit.name} must be at least 1.")
+
+
+class ByteBudget:
+    """Bytes that threads hold at once."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._free = max_bytes
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def holding(self, count: int) -> Iterator[None]:
+        with self._lock:
+            if count > self._free:
+                raise EnclaveError(
+                    "The calls that the enclave has in hand fill its memory.",
+                    "Try again shortly, or raise --step-mib of `semiopen enclave serve`.",
+                )
+            self._free -= count
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._free += count
 
 
 class RateLimit:

@@ -116,13 +116,15 @@ class Server:
     def _answer_step(self, client: ssl.SSLSocket, session: Session) -> None:
         # A bad frame ends the connection, whose place in the stream is lost; a bad step does not.
         header, body = receive_frame(client, MAX_STEP_BODY_BYTES, _FRAME_SECONDS, may_idle=True)
-        output, state, problem = memoryview(b""), None, None
-        try:
-            output, state = session.step(Step.parse(header, "The step"), body)
-        except SemiOpenError as error:
-            problem = Problem.from_error(error)
-        with self._lock:
-            self.events["refused_steps" if problem else "steps"] += 1
-        client.settimeout(_FRAME_SECONDS)
-        notices = self._leasing.meter.notices()
-        send_frame(client, Reply(problem=problem, state=state, notices=notices), output)
+        with contextlib.ExitStack() as until_sent:
+            output, state, problem = memoryview(b""), None, None
+            try:
+                step = session.step(Step.parse(header, "The step"), body)
+                output, state = until_sent.enter_context(step)
+            except SemiOpenError as error:
+                problem = Problem.from_error(error)
+            with self._lock:
+                self.events["refused_steps" if problem else "steps"] += 1
+            client.settimeout(_FRAME_SECONDS)
+            notices = self._leasing.meter.notices()
+            send_frame(client, Reply(problem=problem, state=state, notices=notices), output)

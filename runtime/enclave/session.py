@@ -3,12 +3,22 @@
 import secrets
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from semiopen.formats.errors import EnclaveError, StateGoneError
-from semiopen.formats.frames import MAX_CALL_TOKENS, MAX_LENGTH, Dtype, Past, Step, decode_tokens
+from semiopen.formats.frames import (
+    DTYPE_BYTES,
+    MAX_CALL_TOKENS,
+    MAX_LENGTH,
+    Dtype,
+    Past,
+    Step,
+    decode_tokens,
+)
 from semiopen.runtime.enclave.engine import Engine, State, Tokens
-from semiopen.runtime.enclave.limits import Limits, RateLimit
+from semiopen.runtime.enclave.limits import ByteBudget, Limits, RateLimit
 from semiopen.runtime.enclave.meter import Meter
 
 
@@ -71,9 +81,11 @@ class Workshop:
     # One step at a time: that bounds memory, and a step uses every core anyway.
     computing: threading.Lock = field(default_factory=threading.Lock)
     states: StateStore = field(init=False)
+    in_hand: ByteBudget = field(init=False)  # Calls waiting their turn, and outputs not yet sent.
 
     def __post_init__(self) -> None:
         self.states = StateStore(self.limits.cache_bytes)
+        self.in_hand = ByteBudget(self.limits.step_bytes)
 
 
 class Session:
@@ -83,10 +95,19 @@ class Session:
         self._states = workshop.states
         self._rate = RateLimit(workshop.limits.steps_per_second)
 
-    def step(self, step: Step, body: bytearray) -> tuple[memoryview, str | None]:
-        """The sealed layers' output, and a handle to the new state if the step asks to keep it."""
+    @contextmanager
+    def step(self, step: Step, body: bytearray) -> Iterator[tuple[memoryview, str | None]]:
+        """The sealed layers' output, and a handle to the new state if the step asks to keep it.
+
+        The output counts against the enclave's memory until the block ends.
+        """
         self._states.release(self, step.release)
         self._check_limits(step)
+        row_bytes = step.length * self._engine.width * DTYPE_BYTES[step.dtype] + step.total_length
+        with self._workshop.in_hand.holding(step.batch * row_bytes):
+            yield self._compute(step, body)
+
+    def _compute(self, step: Step, body: bytearray) -> tuple[memoryview, str | None]:
         tokens = self._checked_tokens(step, body)
         state = self._checked_past(step, step.past) if step.past else None
         self._workshop.meter.spend(step.batch * step.length)

@@ -13,7 +13,7 @@ from semiopen.formats.files import StrPath, user_path, write_private
 from semiopen.formats.hardening import forbid_memory_dumps
 from semiopen.formats.license import Broker, License, read_license
 from semiopen.formats.package import SignedPackage, open_package
-from semiopen.formats.signing import PublicKey, read_public_key
+from semiopen.formats.signing import read_public_key
 from semiopen.runtime.enclave.attesters import Attester, SimulatedAttester
 from semiopen.runtime.enclave.grant_sources import (
     FileGrantSource,
@@ -91,21 +91,22 @@ def serve_enclave(
 def _identity(
     package: SignedPackage, license: License | None, vendor_key: StrPath | None
 ) -> Identity:
-    attester: Attester
-    root: PublicKey
-    if license is None or license.terms.is_simulated:
-        _log.warning("The enclave is simulated: it protects nothing from this machine's owner.")
-        attester = SimulatedAttester()
-        root = package.manifest.root if vendor_key is None else read_public_key(vendor_key)
-    elif vendor_key is not None:
-        raise EnclaveError(f"On hardware the root key comes only from {_IMAGE_ROOT_KEY}.")
-    else:
-        attester = TsmAttester()
-        if not _IMAGE_ROOT_KEY.is_file():
-            raise EnclaveError(
-                f"This image has no root key at {_IMAGE_ROOT_KEY}.", "Boot the vendor's image."
-            )
+    is_simulated = license is None or license.terms.is_simulated
+    attester: Attester = SimulatedAttester() if is_simulated else TsmAttester()
+    # An image's key binds a simulated run too, or the host could have the measured code, which
+    # can ask for genuine reports, load a package of the host's own making.
+    if _IMAGE_ROOT_KEY.exists():
+        if vendor_key is not None:
+            raise EnclaveError(f"In this image the root key comes only from {_IMAGE_ROOT_KEY}.")
         root = read_public_key(_IMAGE_ROOT_KEY)
+    elif is_simulated:
+        root = package.manifest.root if vendor_key is None else read_public_key(vendor_key)
+    else:
+        raise EnclaveError(
+            f"This image has no root key at {_IMAGE_ROOT_KEY}.", "Boot the vendor's image."
+        )
+    if is_simulated:
+        _log.warning("The enclave is simulated: it protects nothing from this machine's owner.")
     return Identity(package, root, license, attester)
 
 

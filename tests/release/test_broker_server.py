@@ -74,7 +74,7 @@ def test_an_oversized_body_is_refused_before_it_is_sent(running):
 
 def test_stalled_peers_shut_nobody_out_and_are_dropped(running):
     with contextlib.ExitStack() as stack:
-        for n in range(400):
+        for n in range(600):
             peer = stack.enter_context(socket.create_connection(("127.0.0.1", running.port), 60))
             peer.sendall(
                 b"POST /v1/grant HTTP/1.1\r\nHost: x\r\n" + n % 2 * b"Content-Length: 9\r\n\r\n{"
@@ -118,5 +118,13 @@ def test_tls_with_a_private_certificate_that_the_licence_carries(site):
     assert "PRIVATE" not in broker.certificate
     answer = HttpGrantSource(broker).exchange(Asker(site, path).request().request.to_bytes())
     assert Answer.parse(answer, "It").granted
+    with contextlib.ExitStack() as stack:
+        idle = [
+            stack.enter_context(socket.create_connection(("127.0.0.1", site.port), 5))
+            for _ in range(600)
+        ]
+        assert HttpGrantSource(broker).challenge()
+        with contextlib.suppress(ConnectionResetError):
+            assert idle[0].recv(1) == b"", "a peer that never starts its handshake is dropped"
     with pytest.raises(semiopen.GrantError, match="certificate verify failed"):
         HttpGrantSource(Broker(url=url)).challenge()

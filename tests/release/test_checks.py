@@ -250,13 +250,47 @@ def test_usage_and_used_nonces_move_with_an_export_and_the_builder_then_refuses(
     at_builder.lease(nonce=first)
     site.transfer()
     assert at_builder.failed_checks(nonce=second) == [Check.LICENSE]
-    with pytest.raises(semiopen.LicenseError, match="is not revoked: it has moved"):
-        site.builder.revoke(license_id)
 
     at_broker = Asker(site, path)
     assert at_broker.failed_checks(nonce=first) == [Check.NONCE]
     assert at_broker.lease(nonce=second).license_tokens_left == 400
-    site.ledger.revoke(license_id)
+    assert at_broker.granter.settle(at_builder.statement(used=200)) == 100
+    with pytest.raises(semiopen.LicenseError, match="still works: it has moved"):
+        site.builder.revoke(license_id)
     site.transfer()
     state = site.state(license_id)
-    assert (state.spent, state.status(time.time())) == (600, "revoked")
+    assert (state.spent, state.status(time.time())) == (500, "revoked")
+
+
+def test_a_later_export_revives_nothing_in_a_fresh_ledger_unless_told(site):
+    old_id, _ = site.issue()
+    site.ledger.revoke(old_id)
+    site.transfer()
+    assert site.state(old_id).revoked_at
+    (site.broker_home / "ledger.sqlite3").unlink()
+    site.ledger = semiopen.Licensing(site.broker_home)
+    with pytest.warns(semiopen.SemiOpenWarning, match="left out: 1"):
+        new_id, _ = site.issue()
+    assert [state.terms.license_id for state in site.ledger.licenses()] == [new_id]
+    site.builder.export_keys(site.package, site.folder / "again.json")
+    assert site.ledger.import_keys(site.folder / "again.json", reopen=True) == 2
+
+
+def test_a_doomed_request_sets_off_no_download(site, amd):
+    license_id, path = site.issue(tee="sev-snp", measurements=[IMAGE])
+    site.ledger.revoke(license_id)
+    asker = Asker(site, path, TsmAttester(FakeTsm(amd, measurement=OTHER_IMAGE)))
+    asker.granter._verifier = None
+    assert asker.failed_checks() == [Check.REVOCATION, Check.MEASUREMENT]
+
+
+def test_a_used_nonce_is_answered_by_file_so_that_the_enclave_asks_again(site):
+    asker = Asker(site, site.issue(broker=None)[1])
+    nonce = asker.license.nonces[0]
+    assert asker.lease(nonce=nonce).transit_seconds > 86_400 > asker.lease().transit_seconds
+    pending = asker.request(nonce=nonce)
+    (site.folder / "request.json").write_bytes(pending.request.to_bytes())
+    with pytest.raises(semiopen.RefusalError, match="will make a new request"):
+        site.ledger.grant(site.folder / "request.json", site.folder / "answer.json", download=False)
+    with pytest.raises(semiopen.RefusalError, match="Check 5"):
+        pending.accept((site.folder / "answer.json").read_bytes())

@@ -4,10 +4,13 @@ import base64
 import contextlib
 import gc
 import json
+import os
 import re
 import shutil
 import socket
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -320,6 +323,12 @@ standalone._IMAGE_ROOT_KEY = pathlib.Path({str(root)!r})
     assert "comes only from" in refusal(guest(image, "--vendor-key", root))
     assert "has no root key" in refusal(guest(image, root=site.folder / "absent"))
 
+    other_root = site.folder / "other.pem"
+    other_root.write_bytes(SigningKey.generate().public.pem)
+    hardware, (_, path) = path, site.issue()
+    assert "but the enclave's root key is" in refusal(guest(image, root=other_root))
+
+    path = hardware
     enclave = guest(image).ready()
     with warnings.catch_warnings():
         warnings.simplefilter("error", semiopen.SemiOpenWarning)
@@ -328,3 +337,12 @@ standalone._IMAGE_ROOT_KEY = pathlib.Path({str(root)!r})
     assert [(grant.tee, grant.measurement) for grant in site.ledger.grants()] == [
         ("sev-snp", image)
     ]
+
+
+def test_the_example_runs(source):
+    script = Path(__file__).parents[2] / "examples/vendor_and_customer.sh"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = ["bash", script, source, str(free_port())]
+    output = subprocess.check_output(command, env={**os.environ, "PATH": path}, encoding="utf-8")
+    used = re.search(r"Tokens used: +(\d+)", output)[1]
+    assert re.search(rf"Acme .* {used} +1,000,000 +active", output)

@@ -130,8 +130,13 @@ def test_a_broker_gets_one_packages_keys_and_never_the_root_or_a_holder_key(
 
 def test_a_broker_whose_grant_key_has_expired_refuses_until_the_next_import(site, monkeypatch):
     asker = Asker(site, site.issue(expires="900d")[1])
-    later = time.time() + 400 * 86_400
+    later = time.time() + 350 * 86_400
     monkeypatch.setattr(time, "time", lambda: later)
+    with pytest.warns(semiopen.SemiOpenWarning, match="expires in 14 days"):
+        asker.granter.check_health()
+    later += 50 * 86_400
+    with pytest.raises(semiopen.MissingKeyError, match="has expired"):
+        asker.granter.check_health()
     assert asker.failed_checks() == [Check.PACKAGE]
     site.transfer()
     assert asker.lease().number == 1
@@ -150,7 +155,8 @@ def test_an_export_can_have_a_passphrase_and_cannot_return_to_its_own_home(site)
 
 
 def test_a_hardware_licence_with_no_enclave_says_how_to_start_one(site):
-    _, path = site.issue(tee="sev-snp", measurements=[IMAGE])
+    with pytest.warns(semiopen.SemiOpenWarning, match="--tcb-floor Milan:snp=24 and Genoa"):
+        _, path = site.issue(tee="sev-snp", measurements=[IMAGE])
     with pytest.raises(semiopen.LicenseError, match="semiopen enclave serve"):
         site.load(license=path)
 

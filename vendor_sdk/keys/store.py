@@ -26,6 +26,7 @@ from semiopen.vendor_sdk.keys.vault import Vault, read_passphrase
 _DAY = 86_400
 _GRANT_KEY_LIFE = 365 * _DAY
 _GRANT_KEY_RENEWAL = 90 * _DAY
+_GRANT_KEY_NOTICE = 30 * _DAY
 
 
 class KeyStore:
@@ -223,6 +224,13 @@ class KeyStore:
             raise MissingKeyError(
                 f"The grant key for root {root} has expired.",
                 "Run `semiopen keys export` in the home that packed the model, and import it here.",
+            )
+        elif seconds_left < _GRANT_KEY_NOTICE:
+            warnings.warn(
+                f"The grant key expires in {seconds_left // _DAY:.0f} days. Export the package "
+                "again, and import it here.",
+                SemiOpenWarning,
+                stacklevel=2,
             )
         key = SigningKey.load(contents.secrets[name], "The grant key")
         return key, contents.catalog.grant_keys[name].certificate

@@ -1,7 +1,6 @@
 """`broker serve`: the granter behind HTTP."""
 
 import logging
-import socket
 import ssl
 import warnings
 
@@ -34,7 +33,7 @@ def serve_broker(
             f"The broker needs {error.name}.", "Install semiopen with its `broker` extra."
         ) from None
     forbid_memory_dumps()
-    tls = _checked_tls(tls_certificate, tls_key)
+    tls = _tls_context(tls_certificate, tls_key)
     if tls is None and not is_loopback(host):
         warnings.warn(
             "Without TLS, onlookers can read licence terms and usage, though no key.",
@@ -44,22 +43,22 @@ def serve_broker(
     licensing = Licensing(passphrase_file=passphrase_file)
     licensing._store._read()  # Asks for any passphrase now, while someone is there to type it.
     with listening(join_address(host, port)) as listener:
-        listener.listen(socket.SOMAXCONN)
+        listener.listen()
         _log.info("Ready on %s://%s", "https" if tls else "http", address_of(listener))
         run_app(licensing._granter(download), listener, tls, max_requests_per_second)
 
 
-def _checked_tls(certificate: StrPath | None, key: StrPath | None) -> tuple[str, str] | None:
+def _tls_context(certificate: StrPath | None, key: StrPath | None) -> ssl.SSLContext | None:
     if certificate is None:
         if key is not None:
             raise SemiOpenError("A TLS key needs its certificate.")
         return None
-    files = str(user_path(certificate)), str(user_path(key or certificate))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*files, password=b"")
+        context.load_cert_chain(user_path(certificate), user_path(key or certificate), password=b"")
     except OSError as error:
         raise SemiOpenError(
             f"The TLS certificate and key cannot be loaded: {error.strerror}.",
             "Give PEM files that belong together, with no passphrase on the key.",
         ) from None
-    return files
+    return context

@@ -4,6 +4,8 @@ import datetime
 import logging
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import sqlalchemy as sql
@@ -32,6 +34,10 @@ from semiopen.vendor_sdk.release.ledger import Ledger, enclaves, grants, offline
 
 _log = logging.getLogger("semiopen.broker")
 
+_HTTP_TRANSIT_SECONDS = 60
+_AIR_GAP_TRANSIT_SECONDS = 30 * 86_400
+_DOWNLOADS_PER_LICENSE = 4
+
 
 @dataclass(frozen=True)
 class _Machine:
@@ -42,19 +48,22 @@ class _Machine:
 class Granter:
     """Safe across threads."""
 
-    def __init__(self, store: KeyStore, ledger: Ledger, verifier: EvidenceVerifier) -> None:
+    def __init__(self, store: KeyStore, ledger: Ledger, download: bool) -> None:
         self._store = store
         self._store_lock = threading.Lock()
         self._ledger = ledger
-        self._verifier = verifier
+        self._offline_verifier = EvidenceVerifier(store.home / "evidence", download=False)
+        self._verifier = EvidenceVerifier(store.home / "evidence", download=download)
+        self._download_slots: dict[str, threading.Semaphore] = {}
 
     def challenge(self) -> Challenge:
         return Challenge(nonce=nonces.new_nonce(self._ledger.nonce_key, int(time.time())))
 
     def check_health(self) -> None:
-        """Raises unless the key store and the ledger can both be read."""
+        """Raises unless the key store and the ledger can be read, and grants can be signed."""
         with self._store_lock:
-            self._store._read()
+            for root in {seal.root for seal in self._store._read().catalog.seals.values()}:
+                self._store._grant_key(root)
         with self._ledger.transaction() as database:
             database.execute(sql.select(revisions.c.sha256).limit(1))
 
@@ -69,8 +78,10 @@ class Granter:
         with self._ledger.transaction() as database:
             if stored := self._stored_answer(database, request, terms.license_id, now):
                 return stored
+            self._check_account(database, request, state, enclave_key, now, early := Failures())
         keys = self._check_package(request, terms, failures)
-        machine = self._check_evidence(request, terms, now, failures)  # May be slow: hold no lock.
+        with self._verifier_for(terms.license_id, is_doomed=bool(early or failures)) as verifier:
+            machine = _check_evidence(verifier, request, terms, now, failures)  # Outside the lock.
 
         with self._ledger.transaction() as database:
             if stored := self._stored_answer(database, request, terms.license_id, now):
@@ -80,7 +91,9 @@ class Granter:
             if failures or keys is None:
                 _log.info("Refused %s: %s", terms.license_id, " ".join(map(str, failures)))
                 return failures.answer()
-            lease = _next_lease(state, leases + 1, request.claims.unused_tokens, now)
+            is_online = nonces.is_fresh(self._ledger.nonce_key, request.claims.nonce, now)
+            transit = _HTTP_TRANSIT_SECONDS if is_online else _AIR_GAP_TRANSIT_SECONDS
+            lease = _next_lease(state, leases + 1, request.claims.unused_tokens, transit, now)
             answer = keys.grant(request, lease, now)
             _record(database, request, enclave_key, machine, lease, answer, now)
             update_account(database, terms.license_id, spent=state.spent + lease.tokens)
@@ -161,36 +174,24 @@ class Granter:
                 keys = SealKeys.load(self._store, claims.seal_id)
         except MissingKeyError as error:
             _log.error("%s", error)
-            failures.require(Check.PACKAGE, False, "The vendor's keys for this seal are not here.")
+            failures.require(Check.PACKAGE, False, "The keys for this seal are missing or expired.")
             return None
         keys.check(claims, failures)
         return keys
 
-    def _check_evidence(
-        self, request: Request, terms: Terms, now: int, failures: Failures
-    ) -> _Machine:
-        evidence, machine = request.evidence, _Machine()
-        reason = f"The licence permits {' and '.join(terms.tees)}, not {evidence.tee}."
-        failures.require(Check.TEE_KIND, evidence.tee in terms.tees, reason)
-        if evidence.tee == SIMULATED:
-            report_data: str | None = evidence.report.hex()
-        elif terms.hardware is None:
-            return machine
-        else:
-            appraisal = self._verifier.appraise(evidence, now)
-            found = policy_failures(appraisal, terms.hardware)
-            for check, reasons in (
-                (Check.AUTHENTICITY, appraisal.failures),
-                (Check.MEASUREMENT, found.measurement),
-                (Check.CHIP, found.chip),
-                (Check.TCB, found.tcb),
-            ):
-                failures.require(check, not reasons, " ".join(reasons))
-            report_data = appraisal.report_data
-            machine = _Machine(appraisal.measurement, appraisal.chip_id)
-        is_bound = report_data == request.claims.report_data.hex()
-        failures.require(Check.BINDING, is_bound, "The evidence does not bind these claims.")
-        return machine
+    @contextmanager
+    def _verifier_for(self, license_id: str, is_doomed: bool) -> Iterator[EvidenceVerifier]:
+        """A download takes seconds, so no one licence may keep every thread waiting for one."""
+        slots = self._download_slots.setdefault(
+            license_id, threading.Semaphore(_DOWNLOADS_PER_LICENSE)
+        )
+        if is_doomed or not slots.acquire(blocking=False):
+            yield self._offline_verifier
+            return
+        try:
+            yield self._verifier
+        finally:
+            slots.release()
 
     def _check_account(
         self,
@@ -239,7 +240,34 @@ class Granter:
         return int(enclave.leases) if enclave else 0
 
 
-def _next_lease(state: LicenseState, number: int, carried: int, now: int) -> Lease:
+def _check_evidence(
+    verifier: EvidenceVerifier, request: Request, terms: Terms, now: int, failures: Failures
+) -> _Machine:
+    evidence, machine = request.evidence, _Machine()
+    reason = f"The licence permits {' and '.join(terms.tees)}, not {evidence.tee}."
+    failures.require(Check.TEE_KIND, evidence.tee in terms.tees, reason)
+    if evidence.tee == SIMULATED:
+        report_data: str | None = evidence.report.hex()
+    elif terms.hardware is None:
+        return machine
+    else:
+        appraisal = verifier.appraise(evidence, now)
+        found = policy_failures(appraisal, terms.hardware)
+        for check, reasons in (
+            (Check.AUTHENTICITY, appraisal.failures),
+            (Check.MEASUREMENT, found.measurement),
+            (Check.CHIP, found.chip),
+            (Check.TCB, found.tcb),
+        ):
+            failures.require(check, not reasons, " ".join(reasons))
+        report_data = appraisal.report_data
+        machine = _Machine(appraisal.measurement, appraisal.chip_id)
+    is_bound = report_data == request.claims.report_data.hex()
+    failures.require(Check.BINDING, is_bound, "The evidence does not bind these claims.")
+    return machine
+
+
+def _next_lease(state: LicenseState, number: int, carried: int, transit: int, now: int) -> Lease:
     terms = state.terms
     # Topped up to one lease, never added to it, so that a crash can lose no more than one.
     tokens = min(state.tokens_left, max(0, terms.lease_tokens - carried))
@@ -247,6 +275,7 @@ def _next_lease(state: LicenseState, number: int, carried: int, now: int) -> Lea
         number=number,
         tokens=tokens,
         seconds=min(terms.lease_seconds, terms.expires - now),
+        transit_seconds=transit,
         license_id=terms.license_id,
         lease_tokens=terms.lease_tokens,
         lease_seconds=terms.lease_seconds,

@@ -1,18 +1,16 @@
-"""The broker's routes and limits. Needs the `broker` extra."""
+"""The broker's routes. Needs the `broker` extra."""
 
-import asyncio
 import logging
 import socket
+import ssl
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, ClassVar
 
 import uvicorn
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from semiopen.formats.documents import Count, OpenRecord, Record
 from semiopen.formats.errors import FormatError, KeyStoreError, LicenseError, SemiOpenError
@@ -20,12 +18,10 @@ from semiopen.formats.frames import Problem
 from semiopen.formats.release import MAX_MESSAGE_BYTES, Request, Statement
 from semiopen.runtime.enclave.limits import RateLimit
 from semiopen.vendor_sdk.release.granter import Granter
+from semiopen.vendor_sdk.release.http_gate import gate_class
 
 _log = logging.getLogger("semiopen.broker")
 
-_REQUEST_SECONDS = 10
-_MAX_UNFINISHED = 256
-_MAX_CONNECTIONS = 768
 _MAX_ADDRESSES = 10_000
 
 
@@ -114,50 +110,19 @@ def make_app(granter: Granter, max_requests_per_second: int) -> FastAPI:
     return app
 
 
-class _Impatient(H11Protocol):
-    """uvicorn waits for ever for a request, so stalled peers could fill every connection."""
-
-    _unfinished: ClassVar[dict["_Impatient", asyncio.TimerHandle]] = {}
-
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        self._unfinished[self] = self.loop.call_later(_REQUEST_SECONDS, self._drop)
-        if len(self._unfinished) > _MAX_UNFINISHED:
-            next(iter(self._unfinished))._drop()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self.cycle is not None and not self.cycle.more_body:
-            self._stop_timer()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
-        super().connection_lost(exc)
-
-    def _drop(self) -> None:
-        self._stop_timer()
-        self.transport.abort()
-
-    def _stop_timer(self) -> None:
-        if timer := self._unfinished.pop(self, None):
-            timer.cancel()
-
-
 def run_app(
     granter: Granter,
     listener: socket.socket,
-    tls: tuple[str, str] | None,
+    tls: ssl.SSLContext | None,
     max_requests_per_second: int,
 ) -> None:
     config = uvicorn.Config(
         make_app(granter, max_requests_per_second),
-        http=_Impatient,
+        http=gate_class(tls),
         ws="none",
         lifespan="off",
         headers=[("connection", "close")],  # One request each, so one deadline covers it.
-        limit_concurrency=_MAX_CONNECTIONS,
-        ssl_certfile=tls[0] if tls else None,
-        ssl_keyfile=tls[1] if tls else None,
+        backlog=128,
         log_level="error",
         server_header=False,
         timeout_graceful_shutdown=5,

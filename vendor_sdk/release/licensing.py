@@ -17,13 +17,14 @@ from semiopen.formats.package import open_package
 from semiopen.formats.release import (
     MAX_MESSAGE_BYTES,
     SIMULATED,
+    Check,
     Lease,
     RefusalError,
     Request,
     Statement,
 )
 from semiopen.formats.signing import PublicKey, SigningKey
-from semiopen.vendor_sdk.evidence import EvidenceVerifier, build_policy
+from semiopen.vendor_sdk.evidence import build_policy
 from semiopen.vendor_sdk.keys.records import SealRecord
 from semiopen.vendor_sdk.keys.store import KeyStore
 from semiopen.vendor_sdk.release import accounts, transfer
@@ -37,6 +38,7 @@ from semiopen.vendor_sdk.release.terms import (
     parse_count,
     parse_expiry,
     parse_seconds,
+    warn_of_old_firmware,
 )
 
 
@@ -101,6 +103,7 @@ class Licensing:
                 vmpl=vmpl,
                 tdx_statuses=tdx_statuses,
             )
+            warn_of_old_firmware(tees, hardware)
         now, holder = int(time.time()), SigningKey.generate()
         allowance = parse_count(tokens, "The allowance")
         # A request by hand takes days, so those leases are long and large.
@@ -179,14 +182,15 @@ class Licensing:
         """Refuse every later request. A running enclave stops when its lease ends."""
         with self._ledger.transaction() as database:
             state = accounts.require_license(database, license_id)
-            if state.moved_at is not None:
-                raise LicenseError(
-                    f"Licence {license_id} is not revoked: it has moved to a broker's ledger.",
-                    "Run this command there.",
-                )
             if state.revoked_at is None:
                 accounts.update_account(database, license_id, revoked_at=int(time.time()))
-            return accounts.require_license(database, license_id)
+            state = accounts.require_license(database, license_id)
+        if state.moved_at is not None:
+            raise LicenseError(
+                f"Licence {license_id} still works: it has moved to a broker's ledger.",
+                "Run this command there. The next export will carry the revocation too.",
+            )
+        return state
 
     def licenses(self) -> list[LicenseState]:
         query = sql.select(licenses.c.license_id).order_by(sql.text("rowid"))
@@ -212,7 +216,7 @@ class Licensing:
             ]
 
     def grant(self, request: StrPath, output: StrPath, *, download: bool = True) -> Lease:
-        """Answer a request file from an air gap, or raise RefusalError and write nothing."""
+        """Answer a request file from an air gap, or raise RefusalError."""
         parsed = Request.parse(
             read_carried(request, MAX_MESSAGE_BYTES, "The request"), str(request)
         )
@@ -220,9 +224,13 @@ class Licensing:
         if not path.parent.is_dir() or (path.exists() and not _is_answer(path)):
             raise LicenseError(f"{path} is another file, or has no folder.", "Choose a new name.")
         answer = self._granter(download).decide(parsed)
+        # After any other refusal the request stays good, so the enclave need not hear of it.
+        needs_new_nonce = any(failure.check == Check.NONCE for failure in answer.failures)
+        if answer.granted or needs_new_nonce:
+            write_private(path, answer.to_bytes(indent=1))
         if answer.granted is None:
-            raise RefusalError(answer.failures)
-        write_private(path, answer.to_bytes(indent=1))
+            hint = f"Send {path} back, and the enclave will make a new request."
+            raise RefusalError(answer.failures, hint if needs_new_nonce else None)
         root = PublicKey(self._store.catalog().roots[parsed.claims.root_fingerprint].public_key)
         return cast(Lease, answer.granted.open(root).lease)
 
@@ -240,15 +248,20 @@ class Licensing:
             self._store, self._ledger, package_id, user_path(output), export_passphrase_file
         )
 
-    def import_keys(self, file: StrPath, *, export_passphrase_file: StrPath | None = None) -> int:
-        """Merge an export in. A broker that is running in this home uses it at once."""
+    def import_keys(
+        self, file: StrPath, *, export_passphrase_file: StrPath | None = None, reopen: bool = False
+    ) -> int:
+        """Merge an export in. A broker that is running in this home uses it at once.
+
+        A licence that an earlier export moved is opened in a ledger that lacks it only with
+        `reopen`, since its later usage and revocation are unknown here.
+        """
         return transfer.import_package(
-            self._store, self._ledger, user_path(file), export_passphrase_file
+            self._store, self._ledger, user_path(file), export_passphrase_file, reopen
         )
 
     def _granter(self, download: bool) -> Granter:
-        verifier = EvidenceVerifier(self._store.home / "evidence", download=download)
-        return Granter(self._store, self._ledger, verifier)
+        return Granter(self._store, self._ledger, download)
 
     def _find_seal(self, package: StrPath) -> SealRecord:
         folder = user_path(package)

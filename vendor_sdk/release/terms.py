@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from semiopen.formats.errors import LicenseError, SemiOpenWarning
 from semiopen.formats.files import StrPath, read_carried
-from semiopen.formats.hardware import HARDWARE_KINDS
+from semiopen.formats.hardware import HARDWARE_KINDS, SEV_SNP, HardwarePolicy
 from semiopen.formats.license import Broker
 from semiopen.formats.release import SIMULATED
 
@@ -20,6 +20,7 @@ When = str | datetime.date | datetime.timedelta
 """A moment, a day (to its end, in UTC), or a span such as `90d`."""
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_MICROCODE_FIX = {"Milan": 24, "Genoa": 23}
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
@@ -80,6 +81,22 @@ def check_tees(tees: Sequence[str], disclose_weights: bool, has_hardware_terms: 
             "Simulated evidence can be forged, so this licence gives its holder the sealed "
             "weights, and no revocation undoes that.",
             "Pass --disclose-weights if you mean it.",
+        )
+
+
+def warn_of_old_firmware(tees: Sequence[str], policy: HardwarePolicy) -> None:
+    floors = policy.tcb_floors
+    exposed = [
+        f"{product}:snp={level}"
+        for product, level in _MICROCODE_FIX.items()
+        if (not floors or product in floors) and floors.get(product, {}).get("snp", 0) < level
+    ]
+    if SEV_SNP in tees and exposed:
+        warnings.warn(
+            "The licence admits firmware on which the host can load its own microcode "
+            f"(AMD-SB-3019). Give --tcb-floor {' and '.join(exposed)}, or AMD's latest advice.",
+            SemiOpenWarning,
+            stacklevel=3,
         )
 
 

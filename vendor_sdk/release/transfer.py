@@ -1,12 +1,15 @@
 """Moving one package's keys and licences from the home that packed it to a broker's."""
 
 import time
+import warnings
 from pathlib import Path
+from typing import Annotated
 
 import sqlalchemy as sql
+from pydantic import Field
 
-from semiopen.formats.documents import Count, Document, RandomId, Record, Sha256
-from semiopen.formats.errors import KeyStoreError, LicenseError
+from semiopen.formats.documents import Base64, Count, Document, RandomId, Record, Sha256
+from semiopen.formats.errors import KeyStoreError, LicenseError, SemiOpenWarning
 from semiopen.formats.files import StrPath, read_carried, write_private
 from semiopen.formats.license import Terms
 from semiopen.formats.signing import Envelope, PublicKey
@@ -20,13 +23,23 @@ from semiopen.vendor_sdk.release.accounts import (
     open_account,
     update_account,
 )
-from semiopen.vendor_sdk.release.ledger import Ledger, licenses, revisions
+from semiopen.vendor_sdk.release.ledger import Ledger, enclaves, licenses, revisions
 
 _MAX_FILE_BYTES = 256 << 20
 
 
+class _Enclave(Record):
+    enclave: Sha256
+    key: Base64
+    leases: Count
+    granted: Count
+    returned: Count | None
+
+
 class _Account(Record):
-    revisions: list[Envelope]
+    revisions: Annotated[list[Envelope], Field(min_length=1)]
+    was_moved: bool  # By an earlier export, so the figures below may be stale.
+    enclaves: list[_Enclave]
     spent: Count
     revoked_at: Count | None
     unused_nonces: list[RandomId]
@@ -60,18 +73,15 @@ def export_package(
     if path.exists() or not path.parent.is_dir():
         raise KeyStoreError(f"{path} exists, or its folder does not.", "Choose a new file name.")
     ours = licenses.c.package_id == package_id
-    # Committed before the file exists, so that a crash cannot leave two ledgers open. Exporting
-    # again is always possible.
+    # Committed before the file exists, so that a crash cannot leave two ledgers open. The remedy
+    # then is to export again, and import with `reopen`.
     with ledger.transaction() as database:
-        database.execute(
-            licenses.update()
-            .where(ours, licenses.c.moved_at.is_(None))
-            .values(moved_at=int(time.time()))
-        )
         rows = database.execute(sql.select(licenses).where(ours)).all()
         accounts = [
             _Account(
                 revisions=_revisions(database, row.license_id),
+                was_moved=row.moved_at is not None,
+                enclaves=_enclaves(database, row.license_id),
                 spent=row.spent,
                 revoked_at=row.revoked_at,
                 unused_nonces=nonces_of(database, row.license_id, is_used=False),
@@ -79,6 +89,11 @@ def export_package(
             )
             for row in rows
         ]
+        database.execute(
+            licenses.update()
+            .where(ours, licenses.c.moved_at.is_(None))
+            .values(moved_at=int(time.time()))
+        )
     signed = root.sign(_Accounts(keys_checksum=contents.checksum, accounts=accounts))
     export = _Export(keys=vault.encode(contents), accounts=signed)
     write_private(path, export.to_bytes(indent=1), replace=False)
@@ -91,8 +106,14 @@ def _revisions(database: sql.Connection, license_id: str) -> list[Envelope]:
     return [Envelope.parse(envelope, "The ledger's licence") for envelope in rows]
 
 
+def _enclaves(database: sql.Connection, license_id: str) -> list[_Enclave]:
+    columns = (enclaves.c[name] for name in _Enclave.model_fields)
+    rows = database.execute(sql.select(*columns).where(enclaves.c.license_id == license_id))
+    return [_Enclave(**row._asdict()) for row in rows]
+
+
 def import_package(
-    store: KeyStore, ledger: Ledger, path: Path, passphrase_file: StrPath | None
+    store: KeyStore, ledger: Ledger, path: Path, passphrase_file: StrPath | None, reopen: bool
 ) -> int:
     """Returns the number of licences. What this ledger has spent or revoked stays so."""
     export = _Export.parse(read_carried(path, _MAX_FILE_BYTES, "The export"), str(path))
@@ -105,25 +126,37 @@ def import_package(
     if signed.keys_checksum != contents.checksum:
         raise KeyStoreError(f"The keys in {path} are not the ones that were exported.")
     with ledger.transaction() as database:
-        for account in signed.accounts:
-            _merge(database, root, account)
+        merged = sum(_merge(database, root, account, reopen) for account in signed.accounts)
         store._merge(contents)
-    return len(signed.accounts)
+    if skipped := len(signed.accounts) - merged:
+        warnings.warn(
+            f"Licences left out: {skipped}. An earlier export moved them to a ledger that this is "
+            "not. If that one is lost, --reopen takes them, without its usage or revocations.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
+    return merged
 
 
-def _merge(database: sql.Connection, root: PublicKey, account: _Account) -> None:
-    for envelope in account.revisions:
-        terms = root.open(envelope, Terms, "An exported licence")
-        state = find_license(database, terms.license_id)
-        if state is None:
-            open_account(database, terms, account.spent)
-        elif state.moved_at is not None:
-            raise LicenseError(
-                f"Licence {terms.license_id} was exported from this home.",
-                "Import the file on the broker, under its own SEMIOPEN_HOME.",
-            )
+def _merge(database: sql.Connection, root: PublicKey, account: _Account, reopen: bool) -> bool:
+    every_terms = [root.open(each, Terms, "An exported licence") for each in account.revisions]
+    license_id = every_terms[0].license_id
+    state = find_license(database, license_id)
+    if state is None:
+        if account.was_moved and not reopen:
+            return False
+        open_account(database, every_terms[0], account.spent)
+        for enclave in account.enclaves:
+            database.execute(enclaves.insert().values(license_id=license_id, **dict(enclave)))
+    elif state.moved_at is not None:
+        raise LicenseError(
+            f"Licence {license_id} was exported from this home.",
+            "Import the file on the broker, under its own SEMIOPEN_HOME.",
+        )
+    for terms, envelope in zip(every_terms, account.revisions, strict=True):
         add_revision(database, terms, envelope)
-        add_nonces(database, terms.license_id, account.used_nonces, is_used=True)
-        add_nonces(database, terms.license_id, account.unused_nonces)
-        if account.revoked_at is not None:
-            update_account(database, terms.license_id, revoked_at=account.revoked_at)
+    add_nonces(database, license_id, account.used_nonces, is_used=True)
+    add_nonces(database, license_id, account.unused_nonces)
+    if account.revoked_at is not None:
+        update_account(database, license_id, revoked_at=account.revoked_at)
+    return True

@@ -72,6 +72,7 @@ class TorchEngine:
         )
         self._has_fused_attention = causal_lm_class(self._config)._supports_sdpa
         self._skeletons: dict[Dtype, Skeleton] = {}
+        self.width: int = self._config.hidden_size
         self.vocabulary: int = self._config.vocab_size
 
     def memory_needed(self, step: Step) -> int:

@@ -17,7 +17,7 @@ class _Group(click.Group):
         """The one place where a user's mistake becomes a line and a hint. A bug keeps its trace."""
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if os.isatty(2) else "1")
         with warnings.catch_warnings():
-            warnings.simplefilter("always", SemiOpenWarning)
+            warnings.simplefilter("default", SemiOpenWarning)
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
             try:
                 return super().invoke(ctx)

@@ -1,6 +1,7 @@
 """`semiopen keys`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -158,8 +159,8 @@ def export_keys(
 @click.argument("file")
 @options.passphrase_file
 @_export_passphrase_file
-def import_keys(file: str, passphrase_file: str | None, export_passphrase_file: str | None) -> None:
+@click.option("--reopen", is_flag=True, help="Also take licences whose ledger was lost.")
+def import_keys(passphrase_file: str | None, **given: Any) -> None:
     """Merge an export into this broker's home. It need not be stopped."""
-    licensing = semiopen.Licensing(passphrase_file=passphrase_file)
-    count = licensing.import_keys(file, export_passphrase_file=export_passphrase_file)
+    count = semiopen.Licensing(passphrase_file=passphrase_file).import_keys(**given)
     click.echo(f"Licences imported: {count}")

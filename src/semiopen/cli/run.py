@@ -27,13 +27,17 @@ from semiopen.cli.output import harmless, note
     show_default=True,
 )
 @options.device
+@click.option(
+    "--enclave", metavar="FILE", multiple=True, help="A running enclave's connection file."
+)
+@click.option("--license", metavar="FILE", help="A licence for a simulated enclave.")
 @options.vendor_key
 @options.revision
 def run(
     package: str, prompt: str | None, max_new_tokens: int, temperature: float | None, **given: Any
 ) -> None:
     """Answer PROMPT, or chat a line at a time until the end of input (Ctrl-D)."""
-    chat = semiopen.Chat(package, **given)
+    chat = semiopen.Chat(package, **given | {"enclave": given["enclave"] or None})
 
     def answer(text: str) -> None:
         for piece in chat.reply(text, max_new_tokens=max_new_tokens, temperature=temperature):

@@ -1,0 +1,89 @@
+"""Every parser of untrusted bytes outside the hardware evidence, each with a good input.
+
+A parser may raise SemiOpenError, or ConnectionError for a frame cut short, and nothing else.
+"""
+
+import contextlib
+import io
+from pathlib import Path
+
+import numpy as np
+
+from semiopen import SemiOpenError
+from semiopen.formats import frames, oms, release
+from semiopen.formats.connection_file import ConnectionFile, parse_address
+from semiopen.formats.license import LicenseFile, Terms
+from semiopen.formats.manifest import Manifest
+from semiopen.formats.signing import PublicKey
+from semiopen.formats.tensor_files import parse_header
+
+_SAMPLES = Path(__file__).parents[1] / "vectors"
+
+
+class _Stream(io.BytesIO):
+    recv_into = io.BytesIO.readinto
+    sendall = io.BytesIO.write
+
+
+def _read_step(data):
+    header, body = frames.receive_frame(_Stream(data), 1 << 16)
+    frames.decode_tokens(frames.Step.parse(header, "It"), body)
+
+
+def _step_frame():
+    step = frames.Step(
+        dtype="float32",
+        batch=2,
+        length=3,
+        has_positions=True,
+        has_padding=True,
+        past=frames.Past(state="ab" * 16, rows=[0, 1], length=2),
+        keep=True,
+        release=[],
+    )
+    ints, stream = np.ones((2, 3), np.int32), _Stream()
+    frames.send_frame(stream, step, frames.encode_tokens(ints, ints, np.ones((2, 5), bool)))
+    return stream.getvalue()
+
+
+def _read_shard_header(data):
+    parse_header(data[: 8 + int.from_bytes(data[:8], "little")], len(data), "It")
+
+
+def _read_request(data):
+    claims = release.Request.parse(data, "It").claims
+    return claims.request_sha256, PublicKey.load(claims.enclave_key, "It")
+
+
+def _read_answer(data, root):
+    if granted := release.Answer.parse(data, "It").granted:
+        granted.open(root)
+
+
+def parsers():
+    def sample(name):
+        return (_SAMPLES / "messages-v1" / name).read_bytes()
+
+    root = Manifest.parse(sample("semiopen.json"), "It").root
+    terms = LicenseFile.parse(sample("license.json"), "It").terms.unverified_payload
+    return {
+        "step": (_read_step, _step_frame()),
+        "shard": (_read_shard_header, (_SAMPLES / "shard-v1/good.bin").read_bytes()),
+        "manifest": (lambda data: Manifest.parse(data, "It").root, sample("semiopen.json")),
+        "signature": (lambda data: oms.signed_digests(data, root), sample("model.sig")),
+        "terms": (lambda data: Terms.parse(data, "It"), terms),
+        "request": (_read_request, sample("request.json")),
+        "answer": (lambda data: _read_answer(data, root), sample("answer.json")),
+        "statement": (lambda data: release.Statement.parse(data, "It"), sample("statement.json")),
+        "connection": (
+            lambda data: [parse_address(a) for a in ConnectionFile.parse(data, "It").addresses],
+            sample("enclave.json"),
+        ),
+    }
+
+
+def try_parser(parser, data):
+    with contextlib.suppress(SemiOpenError, ConnectionError):
+        parser(data)
+        return True
+    return False
