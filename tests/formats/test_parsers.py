@@ -54,4 +54,4 @@ def test_any_value_in_any_field_raises_only_our_errors(name, data, value):
     options = list(places(fields))
     holder, key = options[data.draw(st.integers(0, len(options) - 1))]
     holder[key] = value
-    assert try_parser(parser, json.dumps(fields).encode()) or fields != json.loads(good)
+    assert try_parser(parser, json.dumps(fields).encode()) or repr(fields) != repr(json.loads(good))
