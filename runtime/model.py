@@ -17,7 +17,7 @@ from semiopen.formats.shard import RESERVED_PREFIX
 from semiopen.runtime.access import Access, connect_or_forget, shared_client
 from semiopen.runtime.enclave.torch_engine.anatomy import build_config, causal_lm_class, find_stack
 from semiopen.runtime.enclave.torch_engine.skeleton import KeyMap
-from semiopen.runtime.hub import HUB_OPTIONS, local_folder
+from semiopen.runtime.hub import HUB_OPTIONS, package_folder
 from semiopen.runtime.options import refuse_other_weights, with_checked_config
 from semiopen.runtime.stitching import Stitch, stitch
 from semiopen.runtime.verification import check_signer, unchecked_signer
@@ -59,14 +59,20 @@ class SemiOpenModel:
         `enclave` is a running enclave's connection file, or several. With none, a simulated one
         is started, under the `license` file or from this machine's key store. `vendor_key` is the
         vendor's public key file. `hf_options`, such as `dtype` and `device_map`, go to
-        transformers. docs/loading.md has the details.
+        transformers; `revision`, `token`, `endpoint`, `cache_dir` and `local_files_only` go to the
+        hub. docs/loading.md and docs/hub.md have the details.
         """
         refuse_other_weights(hf_options)
         hub_options = {name: hf_options.pop(name, None) for name in HUB_OPTIONS}
-        folder = local_folder(path_or_repo_id, hub_options) / (
-            hf_options.pop("subfolder", "") or ""
+        subfolder = hf_options.pop("subfolder", None) or ""
+        package = open_package(
+            package_folder(
+                path_or_repo_id,
+                hub_options,
+                subfolder,
+                before_download=lambda signed: check_signer(signed, vendor_key),
+            )
         )
-        package = open_package(folder)
         signer = check_signer(package, vendor_key)
         access = Access.resolve(package, enclave, license)
         package.require_intact()

@@ -2,15 +2,15 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from semiopen.formats.files import StrPath
 from semiopen.formats.home import is_own_root
-from semiopen.formats.manifest import MANIFEST_FILE, Manifest
-from semiopen.formats.oms import SIGNATURE_FILE
+from semiopen.formats.manifest import Manifest
 from semiopen.formats.package import SignedPackage, open_package
 from semiopen.formats.signing import read_public_key
-from semiopen.runtime.hub import local_folder
+from semiopen.runtime.hub import HUB_OPTIONS, package_folder
 
 Signer = Literal["trusted", "unchecked"]
 
@@ -53,7 +53,7 @@ def verify(
     Changed files and an unchecked signer are listed in `failures`. A bad signature, or a signer
     that contradicts `vendor_key`, raises.
     """
-    signed = open_package(local_folder(package, hub_options))
+    signed = open_package(_fetch(package, hub_options, whole=True))
     signer = check_signer(signed, vendor_key)
     failures = signed.file_failures()
     if signer == "unchecked":
@@ -65,5 +65,10 @@ def verify(
 
 def inspect(package: StrPath, **hub_options: Any) -> Manifest:
     """What a package says of itself. Reads no weights, and does not establish who made it."""
-    folder = local_folder(package, hub_options, [MANIFEST_FILE, SIGNATURE_FILE])
-    return open_package(folder).manifest
+    return open_package(_fetch(package, hub_options, whole=False)).manifest
+
+
+def _fetch(package: StrPath, hub_options: dict[str, Any], *, whole: bool) -> Path:
+    if unknown := sorted(hub_options.keys() - HUB_OPTIONS):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    return package_folder(package, hub_options, whole=whole)

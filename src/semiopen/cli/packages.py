@@ -1,19 +1,26 @@
 """`semiopen inspect` and `semiopen verify`."""
 
+from typing import Any
+
 import click
 
 import semiopen
 from semiopen.cli import options, reports
 from semiopen.cli.output import json_option, print_facts, print_json
 
+endpoint_option = click.option(
+    "--endpoint", metavar="URL", help="The hub.  [default: HF_ENDPOINT, or huggingface.co]"
+)
+
 
 @click.command()
 @click.argument("package")
 @options.revision
+@endpoint_option
 @json_option
-def inspect(package: str, revision: str | None, as_json: bool) -> None:
+def inspect(package: str, as_json: bool, **hub_options: Any) -> None:
     """Show what a package says of itself. `verify` checks it."""
-    manifest = semiopen.inspect(package, revision=revision)
+    manifest = semiopen.inspect(package, **hub_options)
     if as_json:
         print_json(reports.manifest_fields(manifest))
         return
@@ -35,11 +42,12 @@ def inspect(package: str, revision: str | None, as_json: bool) -> None:
 @click.argument("package")
 @options.vendor_key
 @options.revision
+@endpoint_option
 @json_option
-def verify(package: str, vendor_key: str | None, revision: str | None, as_json: bool) -> None:
+def verify(package: str, vendor_key: str | None, as_json: bool, **hub_options: Any) -> None:
     """Check a package's signer and every file. Exits with 1 unless all is well."""
     try:
-        result = semiopen.verify(package, vendor_key=vendor_key, revision=revision)
+        result = semiopen.verify(package, vendor_key=vendor_key, **hub_options)
     except semiopen.SemiOpenError as error:
         if as_json:
             print_json({"ok": False, "failures": [error.message]})

@@ -8,6 +8,7 @@ import click
 import semiopen
 from semiopen.cli import options
 from semiopen.cli.output import harmless, note
+from semiopen.cli.packages import endpoint_option
 
 
 @click.command()
@@ -33,6 +34,7 @@ from semiopen.cli.output import harmless, note
 @click.option("--license", metavar="FILE", help="A licence for a simulated enclave.")
 @options.vendor_key
 @options.revision
+@endpoint_option
 def run(
     package: str, prompt: str | None, max_new_tokens: int, temperature: float | None, **given: Any
 ) -> None:
