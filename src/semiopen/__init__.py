@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from semiopen.vendor_sdk.evidence import Appraisal, verify_evidence
     from semiopen.vendor_sdk.keys.store import KeyStore
     from semiopen.vendor_sdk.packing import PackResult, pack
+    from semiopen.vendor_sdk.push import PushResult, push
     from semiopen.vendor_sdk.release.accounts import LicenseState
     from semiopen.vendor_sdk.release.broker import serve_broker
     from semiopen.vendor_sdk.release.licensing import GrantRecord, Licensing
@@ -66,6 +67,7 @@ __all__ = [
     "NewerFormatError",
     "NoDepthError",
     "PackResult",
+    "PushResult",
     "RefusalError",
     "SealedError",
     "Selection",
@@ -80,6 +82,7 @@ __all__ = [
     "enclave_status",
     "inspect",
     "pack",
+    "push",
     "select",
     "serve_broker",
     "serve_enclave",
@@ -107,6 +110,8 @@ _MODULES = {
     "KeyStore": "vendor_sdk.keys.store",
     "PackResult": "vendor_sdk.packing",
     "pack": "vendor_sdk.packing",
+    "PushResult": "vendor_sdk.push",
+    "push": "vendor_sdk.push",
     "LicenseState": "vendor_sdk.release.accounts",
     "serve_broker": "vendor_sdk.release.broker",
     "GrantRecord": "vendor_sdk.release.licensing",

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import semiopen
-from semiopen.cli import evidence, grant, keys, licenses, packages, packing, run, serving
+from semiopen.cli import evidence, grant, keys, licenses, packages, packing, push, run, serving
 from semiopen.cli.output import note, plain
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
 
@@ -41,6 +41,7 @@ class _Group(click.Group):
         packing.select,
         packages.inspect,
         packages.verify,
+        push.push,
         run.run,
         keys.keys,
         licenses.license,

@@ -1,0 +1,285 @@
+"""The order of a push: every refusal comes before the upload, and one commit publishes it all."""
+
+import contextlib
+import re
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import CommitOperationDelete, constants, errors
+
+from semiopen.formats.errors import (
+    IntegrityError,
+    SemiOpenError,
+    SemiOpenWarning,
+    SignerError,
+    SourceError,
+)
+from semiopen.formats.files import StrPath, read_carried, sha256_file, user_path
+from semiopen.formats.oms import SIGNATURE_FILE
+from semiopen.formats.package import SignedPackage, open_package
+from semiopen.runtime.hub import (
+    COMMIT_ID,
+    HubAccess,
+    client_failures,
+    failed_status,
+    is_ref_name,
+    loader_would_read,
+)
+from semiopen.runtime.verification import check_signer, unchecked_signer
+from semiopen.vendor_sdk.progress import Progress, silent
+from semiopen.vendor_sdk.push._exposure import Survey
+from semiopen.vendor_sdk.push._remote import NO_SUCH_ROUTE, Remote, RepoState, is_same_file
+from semiopen.vendor_sdk.push._upload import stage, upload
+
+_REPO_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
+_RUN_AGAIN = "Run the same push again: finished files are not sent twice."
+
+
+@dataclass(frozen=True)
+class PushResult:
+    repo_id: str
+    url: str
+    commit: str
+    revision: str
+    tag: str | None
+    private: bool
+    changed: bool  # False if the branch already held this package.
+    files: list[str]
+    removed: list[str]
+    warnings: list[str]
+
+
+def push(
+    package: StrPath,
+    repo_id: str,
+    *,
+    endpoint: str | None = None,
+    token: str | bool | None = None,
+    token_file: StrPath | None = None,
+    revision: str | None = None,
+    tag: str | None = None,
+    allow_public: bool = False,
+    vendor_key: StrPath | None = None,
+    progress: Progress = silent,
+) -> PushResult:
+    """Verify a package and publish its signed files to a private hub repo, in one commit.
+
+    The repo and the branch `revision` are created if need be. `tag` names the commit, and is never
+    moved. The token defaults to HF_TOKEN or the saved login. docs/hub.md has the details.
+    """
+    branch = revision or "main"
+    _check_names(repo_id, branch, tag)
+    if token_file is not None:
+        token = _read_token(token_file, token)
+    access = HubAccess.resolve(endpoint, token)
+    if constants.is_offline_mode():
+        raise SemiOpenError("Nothing can be pushed in offline mode.", "Unset HF_HUB_OFFLINE.")
+    progress("Verifying the package", 0, 1)
+    signed = _verified(package, vendor_key)
+    with tempfile.TemporaryDirectory(prefix="semiopen-push-") as scratch, access.confined():
+        job = _Push(signed, Remote(access, repo_id, Path(scratch)), branch, tag, allow_public)
+        try:
+            return job.run(progress)
+        except client_failures() as error:
+            raise job.explain(error) from None
+
+
+def _check_names(repo_id: str, branch: str, tag: str | None) -> None:
+    if not _REPO_ID.fullmatch(repo_id):
+        raise SemiOpenError(f"{repo_id!r} is not a repo id.", "Write it as owner/name.")
+    for kind, name in (("branch", branch), ("tag", tag)):
+        if name is not None and (
+            not is_ref_name(name) or name.startswith("refs/") or COMMIT_ID.fullmatch(name)
+        ):
+            raise SemiOpenError(f"{name!r} cannot name a {kind}.")
+    if tag in (branch, "main"):
+        raise SemiOpenError(f"The tag {tag!r} has the name of a branch.", "Choose another tag.")
+
+
+def _read_token(path: StrPath, token: str | bool | None) -> str:
+    if token is not None:
+        raise SemiOpenError("Give token or token_file, not both.")
+    if not user_path(path).is_file():
+        # The path is not repeated, since it may be the token, given by mistake.
+        raise SourceError("The token file does not exist.", "Give the path of a file.")
+    if text := read_carried(path, 16 << 10, "The token file").decode(errors="replace").strip():
+        return text
+    raise SourceError(f"The token file {path} is empty.")
+
+
+def _verified(package: StrPath, vendor_key: StrPath | None) -> SignedPackage:
+    folder = user_path(package).absolute()
+    if not folder.is_dir():
+        raise SourceError(
+            f"There is no folder {package}.", "Give the folder that `semiopen pack` wrote."
+        )
+    signed = open_package(folder)
+    if check_signer(signed, vendor_key) == "unchecked":
+        raise SignerError(unchecked_signer(signed))
+    if failures := signed.file_failures():
+        raise IntegrityError(
+            f"In {folder}: {' '.join(failures)}", "Move unsigned files away, or pack again."
+        )
+    return signed
+
+
+class _Push:
+    def __init__(
+        self,
+        package: SignedPackage,
+        remote: Remote,
+        branch: str,
+        tag: str | None,
+        allow_public: bool,
+    ) -> None:
+        self.package, self.remote, self.branch, self.tag = package, remote, branch, tag
+        self.allow_public = allow_public
+        signature = sha256_file(package.folder / SIGNATURE_FILE)
+        self.digests = package.digests | {SIGNATURE_FILE: signature}
+        self.survey = Survey(remote)
+        self.outcome = "Nothing was published"
+
+    def run(self, progress: Progress) -> PushResult:
+        remote = self.remote
+        progress("Checking the repo", 0, 1)
+        state = remote.create_if_absent()
+        self._require_visibility(state)
+        refs = remote.refs()
+        if refs and f"refs/tags/{self.branch}" in refs:
+            raise SemiOpenError(f"{self.branch!r} is a tag, which never moves.", "Give a branch.")
+        head = remote.commit_at(self.branch)
+        parent = head or state.head
+        tagged = remote.commit_at(self.tag) if self.tag else None
+
+        known = {self.branch: head, "the default branch": state.head} | dict(refs or {})
+        tips = {ref: commit for ref, commit in known.items() if commit}
+        self.survey.refuse_plaintext(tips)
+        stale = self._stale_files(parent)
+        changed = bool(stale) or not self._is_at(parent)
+        is_branch = refs is not None and f"refs/heads/{self.tag}" in refs
+        if tagged and (is_branch or not self._is_at(tagged)):
+            raise SemiOpenError(
+                f"{remote.repo_id} already has a {'branch' if is_branch else 'tag'} "
+                f"{self.tag!r}, at commit {tagged[:12]}.",
+                "A tag is never moved: choose another.",
+            )
+        messages = self.survey.history_warnings(tips.values(), self.package.manifest)
+        if refs is None:
+            messages.append("This hub lists no branches or tags, so the others were not checked.")
+        for message in messages:
+            warnings.warn(message, SemiOpenWarning, stacklevel=3)
+
+        if changed or parent is None:
+            commit = self._publish(parent, head is not None, stale, progress)
+        else:
+            commit = parent
+            if head is None:
+                self._create_branch(parent)
+        self.outcome = f"Commit {commit} is published"
+        if self.tag and not tagged:
+            self._create_tag(self.tag, commit)
+        return PushResult(
+            repo_id=remote.repo_id,
+            url=f"{remote.access.endpoint}/{remote.repo_id}",
+            commit=commit,
+            revision=self.branch,
+            tag=self.tag,
+            private=state.private is True,
+            changed=changed,
+            files=sorted(self.digests),
+            removed=stale,
+            warnings=messages,
+        )
+
+    def explain(self, error: Exception) -> SemiOpenError:
+        hint = _RUN_AGAIN
+        if failed_status(error) in (401, 403):
+            hint = "Give a token that may write there: `hf auth login`, HF_TOKEN or --token-file."
+        why = self.remote.access.describe(error)
+        return SemiOpenError(
+            f"The push to {self.remote.repo_id} stopped: {why}. {self.outcome}.", hint
+        )
+
+    def _require_visibility(self, state: RepoState) -> None:
+        if state.private is not True and not self.allow_public:
+            status = "public" if state.private is False else "not known to be private"
+            raise SemiOpenError(
+                f"{self.remote.repo_id} is {status} on {self.remote.access.endpoint}.",
+                "Make it private on the hub, or give --allow-public.",
+            )
+
+    def _stale_files(self, parent: str | None) -> list[str]:
+        """The earlier package's files that this one lacks. Files of others are never removed."""
+        earlier = self.survey.contents(parent).package
+        others = sorted(self.remote.tree(parent).keys() - self.digests.keys())
+        stale = [name for name in others if earlier and name in earlier.digests]
+        if spoilers := [name for name in others if name not in stale and loader_would_read(name)]:
+            raise SemiOpenError(
+                f"{self.remote.repo_id} holds {', '.join(spoilers[:3])}, which no package signed "
+                "and a loader would read, so the package would not load from there.",
+                "Delete that from the repo, or push to a new one.",
+            )
+        return stale
+
+    def _is_at(self, commit: str | None) -> bool:
+        tree = self.remote.tree(commit)
+        return all(
+            name in tree and is_same_file(tree[name], self.package.folder / name, digest)
+            for name, digest in self.digests.items()
+        )
+
+    def _publish(
+        self, parent: str | None, branch_exists: bool, stale: list[str], progress: Progress
+    ) -> str:
+        remote, manifest = self.remote, self.package.manifest
+        if "README.md" in self.digests:
+            remote.check_card((self.package.folder / "README.md").read_text("utf-8", "replace"))
+        additions = stage(self.package.folder, self.digests)
+        # A new branch is made last, so that an interrupted upload leaves no trace in the repo.
+        upload(remote, additions, self.branch if branch_exists else None, progress)
+        progress("Committing", 0, 1)
+        self._require_visibility(remote.state())  # The upload may have taken hours.
+        if parent is not None and not branch_exists:
+            self._create_branch(parent)
+        try:
+            return remote.api.create_commit(
+                remote.repo_id,
+                [*additions, *(CommitOperationDelete(name, is_folder=False) for name in stale)],
+                commit_message=f"Publish {manifest.name} {manifest.version}",
+                commit_description=f"Package {manifest.package_id}, seal {manifest.seal_id}.",
+                revision=self.branch,
+                parent_commit=parent,  # All the checks were made against it.
+            ).oid
+        except client_failures() as error:
+            if 400 <= (failed_status(error) or 0) < 500:
+                raise
+            # The commit may have landed, with only its answer lost.
+            self.outcome = "The commit may or may not have been made"
+            with contextlib.suppress(*client_failures()):
+                head = remote.commit_at(self.branch)
+                if head is not None and head != parent and self._is_at(head):
+                    return head
+            raise
+
+    def _create_branch(self, start: str) -> None:
+        try:
+            self.remote.api.create_branch(self.remote.repo_id, branch=self.branch, revision=start)
+        except errors.HfHubHTTPError as error:
+            if failed_status(error) not in NO_SUCH_ROUTE:
+                raise
+            raise SemiOpenError(
+                f"This hub cannot create the branch {self.branch!r}. {self.outcome}.",
+                "Create it there by other means, or push to a branch that exists.",
+            ) from None
+
+    def _create_tag(self, tag: str, commit: str) -> None:
+        try:
+            self.remote.api.create_tag(self.remote.repo_id, tag=tag, revision=commit)
+        except client_failures() as error:
+            unsupported = failed_status(error) in NO_SUCH_ROUTE
+            raise SemiOpenError(
+                f"{self.outcome}, but not tagged {tag!r}: {self.remote.access.describe(error)}.",
+                "This hub may have no tags: use the commit instead." if unsupported else _RUN_AGAIN,
+            ) from None
