@@ -11,7 +11,9 @@ from semiopen.formats.files import StrPath, read_carried
 from semiopen.formats.release import TeeKind
 
 _MAX_FILE_BYTES = 64 << 10
-_HOST_AND_PORT = re.compile(r"(?:\[([\w:.%]{2,60})\]|([\w-]{1,63}(?:\.[\w-]{1,63})*\.?)):(\d{1,5})", re.ASCII)
+_HOST_AND_PORT = re.compile(
+    r"(?:\[([\w:.%]{2,60})\]|([\w-]{1,63}(?:\.[\w-]{1,63})*\.?)):(\d{1,5})", re.ASCII
+)
 
 
 class ConnectionFile(Document):
@@ -38,7 +40,9 @@ def parse_address(address: str) -> str | tuple[str, int]:
         return address.removeprefix("unix:")
     found = _HOST_AND_PORT.fullmatch(address)
     if found is None or int(found[3]) > 65_535:
-        raise SemiOpenError(f"{address[:100]!r} is not an address.", "Write HOST:PORT or unix:PATH.")
+        raise SemiOpenError(
+            f"{address[:100]!r} is not an address.", "Write HOST:PORT or unix:PATH."
+        )
     return found[1] or found[2], int(found[3])
 
 

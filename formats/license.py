@@ -19,7 +19,9 @@ MAX_LEASE_SECONDS = 366 * 86_400
 
 _MAX_FILE_BYTES = 1 << 20
 
-_Url = Annotated[str, StringConstraints(pattern=r"^https?://[^\s/?#@]+(/[^\s?#]*)?$", max_length=500)]
+_Url = Annotated[
+    str, StringConstraints(pattern=r"^https?://[^\s/?#@]+(/[^\s?#]*)?$", max_length=500)
+]
 
 
 class Broker(Record):

@@ -71,15 +71,20 @@ class SignedPackage:
         return None
 
     def _loadable_files(self) -> list[str]:
-        paths = [
-            path
-            for path in self.folder.iterdir()
-            # macOS leaves a "._" twin beside each file that it copies, and no loader reads those.
-            if _LOADER_FILE.fullmatch(path.name) and not path.name.startswith("._")
-        ]
+        paths = list(self.folder.iterdir())
         for name in _LOADER_FOLDERS:
             paths += [path for path in (self.folder / name).rglob("*") if not path.is_dir()]
-        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
+        names = (path.relative_to(self.folder).as_posix() for path in paths)
+        return sorted(filter(loader_would_read, names))
+
+
+def loader_would_read(name: str) -> bool:
+    """Whether a file at this path fails a package's check unless it is signed."""
+    top, slash, _ = name.partition("/")
+    if slash and top in _LOADER_FOLDERS:
+        return True
+    # macOS leaves a "._" twin beside each file that it copies, and no loader reads those.
+    return _LOADER_FILE.fullmatch(top) is not None and not top.startswith("._")
 
 
 def open_package(folder: Path) -> SignedPackage:

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, StoppingCriteria, StoppingCriteriaList, 
 from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.files import StrPath
 from semiopen.runtime.devices import pick_device
-from semiopen.runtime.hub import HUB_OPTIONS, local_folder
+from semiopen.runtime.hub import HUB_OPTIONS, package_folder
 from semiopen.runtime.model import SemiOpenModel
 
 
@@ -35,7 +35,9 @@ class Chat:
         device: str | None = None,
         **load_options: Any,
     ) -> None:
-        folder = local_folder(package, {name: load_options.pop(name, None) for name in HUB_OPTIONS})
+        folder = package_folder(
+            package, {name: load_options.pop(name, None) for name in HUB_OPTIONS}
+        )
         self.model = SemiOpenModel.from_pretrained(folder, **load_options).to(pick_device(device))
         if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab.*")):
             raise SemiOpenError(f"{package} has no tokenizer, so it takes token ids but no text.")

@@ -1,126 +1,28 @@
-"""Reaching a Hugging Face hub, and turning a folder or a repo id into a local folder.
-
-huggingface_hub is imported only where it is needed, since local folders do without it.
-"""
+"""Turning a folder or a hub repo id into a local folder."""
 
 import contextlib
 import glob
 import re
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from semiopen.formats.errors import SemiOpenWarning, SourceError
 from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.manifest import MANIFEST_FILE
 from semiopen.formats.oms import SIGNATURE_FILE
-from semiopen.formats.package import _LOADER_FILE, _LOADER_FOLDERS, SignedPackage, open_package
+from semiopen.formats.package import SignedPackage, loader_would_read, open_package
+from semiopen.runtime.hub_access import LOG_IN, HubAccess, client_failures, failed_status, is_outage
 
 HUB_OPTIONS = ("revision", "token", "endpoint", "cache_dir", "local_files_only", "force_download")
-LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
 COMMIT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 _REF_NAME = re.compile(r"(?!.*\.\.)[^/\s.][^\s\\~^:?*\[]*(?<![/.])")
-_TIMEOUTS = {"connect": 20.0, "read": 600.0, "write": 600.0}
-
-
-@dataclass(frozen=True)
-class HubAccess:
-    """An endpoint, and the token that may go there and nowhere else."""
-
-    endpoint: str
-    token: str | None = field(repr=False)
-
-    @classmethod
-    def resolve(cls, endpoint: str | None, token: str | bool | None) -> "HubAccess":
-        """Fills in the client's defaults: HF_ENDPOINT, and HF_TOKEN or the saved login."""
-        from huggingface_hub import constants, errors
-        from huggingface_hub.utils._headers import get_token_to_send
-
-        endpoint = (endpoint or constants.ENDPOINT).rstrip("/")
-        origin = _origin(endpoint)
-        # The URL is not repeated, since it may hold a password.
-        if origin is None or re.search(r"[@?#\s]", endpoint):
-            raise SourceError(
-                "The hub's endpoint is not a plain http or https URL.",
-                "Write it as https://hub.example.com or https://example.com/prefix.",
-            )
-        try:
-            secret = (get_token_to_send(token) or "").strip()
-        except (errors.LocalTokenNotFoundError, errors.OIDCError):
-            raise SourceError("No hub token was found.", LOG_IN) from None
-        # The HTTP library would quote a malformed header in its error.
-        if not re.fullmatch(r"[!-~]*", secret):
-            raise SourceError("The hub token holds a space or a character that no token has.")
-        if secret and origin[0] == "http" and origin[1] not in ("localhost", "127.0.0.1", "::1"):
-            message = f"The hub token travels unencrypted to {endpoint}. Use https."
-            warnings.warn(message, SemiOpenWarning, stacklevel=2)
-        return cls(endpoint, secret or None)
-
-    @property
-    def client_options(self) -> dict[str, Any]:
-        return {"endpoint": self.endpoint, "token": self.token or False}
-
-    @contextlib.contextmanager
-    def confined(self) -> Iterator[None]:
-        """Every call to the client belongs inside this."""
-        _install_guard()
-        _in_use.append(self)
-        try:
-            yield
-        finally:
-            _in_use.remove(self)
-
-    def describe(self, error: BaseException) -> str:
-        """What went wrong, as a clause that holds neither the token nor a signed URL."""
-        causes = _causes(error)
-        if (response := failed_response(error)) is not None:
-            said = response.headers.get("X-Error-Message")
-            place = _origin(str(response.url))
-            host = self.endpoint if place == _origin(self.endpoint) else response.url.host
-            text = f"{host} answered {response.status_code}" + (f" ({said})" if said else "")
-        elif _is_network_failure(error):
-            text = f"{self.endpoint} cannot be reached ({causes[-1]})"
-        elif isinstance(causes[-1], OSError):
-            text = str(causes[-1])
-        else:
-            text = f"{self.endpoint} did not answer as a hub does ({causes[-1]})"
-        text = text.replace(self.token, "<token>") if self.token else text
-        return re.sub(r"\?\S+", "", " ".join(text.split()))[:400].rstrip(".")
-
-
-def client_failures() -> tuple[type[Exception], ...]:
-    """All that the client raises for a failed request or a reply of the wrong shape."""
-    import httpx2
-
-    malformed = (ValueError, KeyError, TypeError, AttributeError, httpx2.InvalidURL)
-    return (httpx2.HTTPError, OSError, RuntimeError, *malformed)
-
-
-def failed_response(error: BaseException) -> Any:
-    """The HTTP response behind `error`, or None."""
-    responses = (getattr(cause, "response", None) for cause in _causes(error))
-    return next((response for response in responses if response is not None), None)
-
-
-def failed_status(error: BaseException) -> int | None:
-    return getattr(failed_response(error), "status_code", None)
 
 
 def is_ref_name(name: str) -> bool:
     return name.isprintable() and _REF_NAME.fullmatch(name) is not None
-
-
-def loader_would_read(name: str) -> bool:
-    """Whether a file at this path fails a package's check unless it is signed."""
-    top, slash, _ = name.partition("/")
-    if slash and top in _LOADER_FOLDERS:
-        return True
-    return _LOADER_FILE.fullmatch(top) is not None and not top.startswith("._")
 
 
 def local_folder(
@@ -216,7 +118,7 @@ class _Snapshot:
                     raise ValueError("it named no commit")
                 self._commit = str(commit)
             except client_failures() as error:
-                if self._force or not (_is_outage(error) and self._ref.is_file()):
+                if self._force or not (is_outage(error) and self._ref.is_file()):
                     raise
                 self._outage, self.offline = error, True
                 warnings.warn(
@@ -311,68 +213,3 @@ def _snapshot(repo_id: str, options: Mapping[str, Any]) -> Iterator[_Snapshot]:
             yield snapshot
     except client_failures() as error:
         raise snapshot.explain(error) from None
-
-
-def _causes(error: BaseException) -> list[BaseException]:
-    return [error, *(_causes(error.__cause__) if error.__cause__ else [])]
-
-
-def _is_network_failure(error: BaseException) -> bool:
-    import httpx2
-
-    return any(isinstance(cause, httpx2.TransportError) for cause in _causes(error))
-
-
-def _is_outage(error: BaseException) -> bool:
-    status = failed_status(error)
-    return _is_network_failure(error) if status is None else status == 429 or status >= 500
-
-
-def _origin(url: str) -> tuple[str, str, int] | None:
-    try:
-        parts = urlsplit(url)
-        usual_port = {"http": 80, "https": 443}[parts.scheme]
-        return (parts.scheme, parts.hostname, parts.port or usual_port) if parts.hostname else None
-    except (KeyError, ValueError):
-        return None
-
-
-_in_use: list[HubAccess] = []
-_installing = threading.Lock()
-
-
-def _guard(request: Any) -> None:
-    """Sees each request of the client, redirects included. Does nothing outside `confined`.
-
-    The client would send the token to any LFS verify URL or next page that a hub names, and on a
-    redirect to huggingface.co. It would also ask its default hub for a list of coding agents.
-    """
-    if not (accesses := list(_in_use)):
-        return
-    if request.url.path.endswith("/api/agent-harnesses"):
-        raise ConnectionRefusedError("This request is not part of any transfer.")
-    sent = request.headers.get("Authorization")
-    owners = [access for access in accesses if access.token and sent == f"Bearer {access.token}"]
-    if owners and _origin(str(request.url)) not in {_origin(each.endpoint) for each in owners}:
-        del request.headers["Authorization"]
-    # Most of the client's calls would wait for a silent server forever.
-    given = request.extensions.get("timeout", {})
-    limits = {phase: given.get(phase) or seconds for phase, seconds in _TIMEOUTS.items()}
-    request.extensions["timeout"] = given | limits
-
-
-def _install_guard() -> None:
-    """The client has one session a process, and makes a new one after a failed connection."""
-    from huggingface_hub.utils import _http
-
-    def guarded(client: Any) -> Any:
-        if _guard not in client.event_hooks["request"]:
-            client.event_hooks["request"].insert(0, _guard)
-        return client
-
-    with _installing:
-        factory = _http._GLOBAL_CLIENT_FACTORY
-        if getattr(factory, "__module__", None) != __name__:
-            # set_client_factory would close the session under other threads.
-            _http._GLOBAL_CLIENT_FACTORY = lambda: guarded(factory())
-        guarded(_http.get_session())

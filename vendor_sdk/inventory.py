@@ -1,6 +1,5 @@
 """Accounting for every tensor of a checkpoint: in which layer, outside them all, or unused."""
 
-import math
 import re
 from dataclasses import dataclass
 
@@ -9,12 +8,14 @@ import torch
 from semiopen.formats.errors import SourceError
 from semiopen.runtime.enclave.torch_engine.anatomy import unsupported
 from semiopen.runtime.enclave.torch_engine.skeleton import TORCH_DTYPES, Skeleton
-from semiopen.vendor_sdk.checkpoint import Checkpoint
+from semiopen.vendor_sdk.sources.checkpoint import UNQUANTISE, Checkpoint
 
 Part = int | None
 """A layer's index, or None for the ends: all that lies below the first layer or above the last."""
 
-_STALE_BUFFER = re.compile(r"\.(inv_freq|masked_bias|attn\.bias|attention\.bias|position_ids)$")
+_STALE_BUFFER = re.compile(
+    r"\.(inv_freq|freqs|masked_bias|attn\.bias|attention\.bias|position_ids)$"
+)
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,16 @@ class Inventory:
         return sum(self.parameters[index] for index in range(depth))
 
 
+def count_parameters(skeleton: Skeleton) -> dict[Part, int]:
+    counts: dict[Part, int] = dict.fromkeys((None, *range(len(skeleton.stack.layers))), 0)
+    for name, parameter in skeleton.model.named_parameters():
+        counts[skeleton.stack.layer_of(name)] += parameter.numel()
+    return counts
+
+
 def take_inventory(checkpoint: Checkpoint, skeleton: Skeleton) -> Inventory:
     """Also proves, from the headers alone, that the checkpoint fills the whole model."""
     stack = skeleton.stack
-    if len(stack.layers) < 2:
-        raise unsupported(checkpoint.config.model_type, "it has too few layers to leave one open")
     sources: dict[Part, list[str]] = {part: [] for part in (None, *range(len(stack.layers)))}
     dropped: list[str] = []
     for source in checkpoint.tensors:
@@ -53,11 +59,13 @@ def take_inventory(checkpoint: Checkpoint, skeleton: Skeleton) -> Inventory:
 
     def shape_only(name: str) -> torch.Tensor:
         spec = checkpoint.tensors[name].spec
+        is_weight = skeleton.slots[str(skeleton.keys.target(name))].is_floating_point()
+        if is_weight and spec.dtype not in ("F16", "BF16", "F32", "F64"):
+            reason = f"{name} is quantised to {spec.dtype}"
+            raise unsupported(checkpoint.config.model_type, reason, UNQUANTISE)
         return torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="meta")
 
-    parameters = dict.fromkeys(sources, 0)
-    for name, parameter in skeleton.model.named_parameters():
-        parameters[stack.layer_of(name)] += math.prod(parameter.shape)
+    parameters = count_parameters(skeleton)
     filled = skeleton.load((name for names in sources.values() for name in names), shape_only)
     if missing := sorted(skeleton.slots.keys() - filled):
         raise SourceError(

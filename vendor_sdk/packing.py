@@ -7,8 +7,12 @@ import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from semiopen.formats.documents import Label, Record
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
@@ -19,16 +23,17 @@ from semiopen.formats.shard import CONFIG_ENTRY, STEM_PREFIX, Seal, seal, unseal
 from semiopen.formats.signing import SigningKey
 from semiopen.formats.tensor_files import TensorSource, TensorSpec
 from semiopen.runtime.enclave.torch_engine.anatomy import attention_windows
-from semiopen.vendor_sdk.checkpoint import Checkpoint, open_checkpoint
 from semiopen.vendor_sdk.keys.records import SealRecord
 from semiopen.vendor_sdk.keys.store import KeyStore
 from semiopen.vendor_sdk.open_shards import pieces, write_open_shards
 from semiopen.vendor_sdk.parity import check_split
+from semiopen.vendor_sdk.planning import make_plan, output_folder
 from semiopen.vendor_sdk.progress import Progress, silent
 from semiopen.vendor_sdk.side_files import write_side_files
 from semiopen.vendor_sdk.solid.selection import Settings, select_depth
+from semiopen.vendor_sdk.sources.checkpoint import Checkpoint, find_model
 from semiopen.vendor_sdk.staging import check_output, staged
-from semiopen.vendor_sdk.streaming import StreamedModel
+from semiopen.vendor_sdk.streaming import StreamedModel, refusing_failures
 
 
 @dataclass(frozen=True)
@@ -58,18 +63,20 @@ def pack(
     exact: bool = False,
     max_samples: int | None = None,
     device: str | None = None,
-    revision: str | None = None,
+    trust_remote_code: bool = False,
     name: str | None = None,
     version: str | None = None,
     signer: str | None = None,
     passphrase_file: StrPath | None = None,
     overwrite: bool = False,
     progress: Progress = silent,
+    **hub_options: Any,
 ) -> PackResult:
     """Seal the bottom `layers` of a folder's or hub repo's model, or as many as SOLID chooses.
 
-    `output` defaults to `<source's name>-semiopen` in the working folder. docs/packing.md
-    describes the options.
+    `output` defaults to `<source's name>-semiopen` in the working folder. `hub_options` are
+    `revision`, `token`, `endpoint`, `cache_dir` and `local_files_only`. docs/packing.md describes
+    the rest.
     """
     if layers is not None and (epsilon is not None or data or exact or max_samples is not None):
         raise SemiOpenError(
@@ -79,14 +86,16 @@ def pack(
     depth_or_settings = (
         Settings.read(epsilon, data, exact, max_samples, device) if layers is None else layers
     )
-    local_source = user_path(source)
-    folder = user_path(output or f"{local_source.resolve().name}-semiopen").resolve()
+    local_source, folder = user_path(source), output_folder(source, output)
     store = KeyStore(passphrase_file=passphrase_file)
     check_output(folder, overwrite, [store.home, *[local_source] * local_source.exists()])
     store._prepare_to_sign(signer)
 
     try:
-        with open_checkpoint(source, revision) as checkpoint:
+        with ExitStack() as stack:
+            found = stack.enter_context(find_model(source, hub_options, trust_remote_code))
+            make_plan(found, folder, 1 if layers is None else layers)
+            checkpoint = stack.enter_context(found.open())
             labels = _Labels.from_fields(
                 {
                     "name": checkpoint.source.name if name is None else name,
@@ -94,7 +103,7 @@ def pack(
                 },
                 "The name or version",
             )
-            model = StreamedModel(checkpoint)
+            model = StreamedModel(checkpoint, dtype=checkpoint.config.dtype or torch.float32)
             depth, selection = _choose_depth(model, depth_or_settings, progress)
             with staged(folder, overwrite) as staging:
                 sealed, stem = _seal_bottom(model, depth, staging, progress)
@@ -113,7 +122,6 @@ def pack(
 def _choose_depth(
     model: StreamedModel, depth_or_settings: int | Settings, progress: Progress
 ) -> tuple[int, Selection | None]:
-    total = model.inventory.total_layers
     if unexplained := model.inventory.unexplained:
         warnings.warn(
             f"{len(unexplained)} tensors that the model does not use, such as {unexplained[0]}, "
@@ -127,10 +135,6 @@ def _choose_depth(
         if selection.layers is None:
             raise NoDepthError(selection)
         return selection.layers, selection
-    if not 1 <= depth_or_settings < total:
-        raise SemiOpenError(
-            f"The model has {total} layers, so layers must be from 1 to {total - 1}."
-        )
     return depth_or_settings, None
 
 
@@ -142,7 +146,7 @@ def _seal_bottom(
     model: StreamedModel, depth: int, staging: Path, progress: Progress
 ) -> tuple[Seal, list[str]]:
     progress("Sealing", 0, 1)
-    with model.refusing_failures("it does not run a layer at a time"):
+    with refusing_failures(model.checkpoint.config, "it does not run a layer at a time"):
         stem = model.stem_sources()
     config = json.dumps(model.checkpoint.config_fields).encode()
     entries = [
@@ -158,7 +162,8 @@ def _seal_bottom(
     )
     # From the shard as written, so that this also proves that its key opens it.
     progress("Checking that split equals whole", 0, 1)
-    check_split(model, unseal(staging / SHARD_FILE, sealed), depth)
+    unsealed = unseal(staging / SHARD_FILE, sealed)
+    check_split(model.checkpoint, model.inventory.total_parameters, unsealed, depth)
     return sealed, stem
 
 
@@ -207,7 +212,7 @@ def _finish(
     with ThreadPoolExecutor(1) as pool:
         source_sha256 = pool.submit(_weights_digest, checkpoint, manifest.dropped_tensors)
         digests = write_open_shards(staging, open_tensors, sealed_names, on_bytes)
-    write_side_files(checkpoint.folder, staging, checkpoint.config_fields, manifest)
+    write_side_files(checkpoint.side_files, staging, checkpoint.config_fields, manifest)
     (staging / MANIFEST_FILE).write_bytes(manifest.to_bytes(indent=2))
     for path in staging.rglob("*"):
         name = path.relative_to(staging).as_posix()

@@ -15,9 +15,7 @@ _CARD = "README.md"
 _STUB = "modeling_semiopen.py"
 
 # An allow-list, since source repos often hold the same weights again in other formats.
-SIDE_FILE_PATTERNS = (
-    _CARD,
-    "generation_config.json",
+_TOKENIZER_PATTERNS = (
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -32,12 +30,17 @@ SIDE_FILE_PATTERNS = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+)
+_OTHER_PATTERNS = (
+    _CARD,
+    "generation_config.json",
     "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
     "NOTICE*",
     "Notice*",
     "COPYING*",
     "USE_POLICY*",
 )
+SIDE_FILE_PATTERNS = (*_TOKENIZER_PATTERNS, *_OTHER_PATTERNS)
 # "license*" also matches a customer's licence file or a stray checkpoint, which must not ship.
 _LEGAL_FILE = re.compile(r"(licen[cs]e|notice|copying|use_policy).*", re.IGNORECASE)
 _LEGAL_TEXT = re.compile(
@@ -70,17 +73,22 @@ them: the bottom layers would be random. This package has not been audited again
 """
 
 
-def write_side_files(
-    source: Path, package: Path, config_fields: dict[str, Any], manifest: Manifest
-) -> None:
-    for path in sorted({path for pattern in SIDE_FILE_PATTERNS for path in source.glob(pattern)}):
+def copy_side_files(source: Path, folder: Path, with_tokenizer: bool) -> None:
+    patterns = SIDE_FILE_PATTERNS if with_tokenizer else _OTHER_PATTERNS
+    for path in sorted({path for pattern in patterns for path in source.glob(pattern)}):
         if _LEGAL_FILE.fullmatch(path.name) and not _LEGAL_TEXT.fullmatch(path.name):
             message = f"{path.name} is left out, since it may not be a licence text."
             warnings.warn(message, SemiOpenWarning, stacklevel=4)
-        elif path.is_file() and path.name != _CARD:
-            copy = package / path.relative_to(source)
+        elif path.is_file():
+            copy = folder / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
+
+
+def write_side_files(
+    gathered: Path, package: Path, config_fields: dict[str, Any], manifest: Manifest
+) -> None:
+    copy_side_files(gathered, package, with_tokenizer=True)
     # A name that transformers lacks keeps tools from building the stock class from the config.
     config = {
         **config_fields,
@@ -91,7 +99,7 @@ def write_side_files(
         config.pop(points_elsewhere, None)
     (package / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
     (package / _STUB).write_text(_STUB_CODE, "utf-8")
-    (package / _CARD).write_text(_card(source / _CARD, manifest), "utf-8")
+    (package / _CARD).write_text(_card(gathered / _CARD, manifest), "utf-8")
 
 
 def _card(path: Path, manifest: Manifest) -> str:

@@ -1,19 +1,20 @@
 """Running a checkpoint with one part of it in memory at a time."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from semiopen.formats.errors import SemiOpenError
 from semiopen.runtime.enclave.torch_engine.anatomy import layer_input, returns_tuple, unsupported
 from semiopen.runtime.enclave.torch_engine.skeleton import Skeleton
-from semiopen.vendor_sdk.checkpoint import Checkpoint
 from semiopen.vendor_sdk.inventory import Part, take_inventory
+from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -28,26 +29,40 @@ class _LastLayerReached(Exception):
     pass
 
 
-class StreamedModel:
-    """Computes in fp32 with the stock model's own code."""
+@contextmanager
+def refusing_failures(config: PreTrainedConfig, reason: str) -> Iterator[None]:
+    """Report a failure inside an architecture's own code as the reason to refuse it."""
+    try:
+        yield
+    except (SemiOpenError, OSError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        words = str(error).strip().partition("\n")[0][:160]
+        raise unsupported(
+            config.model_type, f"{reason} ({type(error).__name__}: {words})"
+        ) from error
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device | str = "cpu") -> None:
+
+def build_skeleton(
+    config: PreTrainedConfig, dtype: torch.dtype, device: torch.device | str
+) -> Skeleton:
+    with refusing_failures(config, "it cannot be built"):
+        skeleton = Skeleton(config, dtype, device)
+    if len(skeleton.stack.layers) < 2:
+        raise unsupported(config.model_type, "it has too few layers to leave one open")
+    return skeleton
+
+
+class StreamedModel:
+    """Computes with the stock model's own code."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device | str = "cpu", dtype: Any = torch.float32
+    ) -> None:
         self.checkpoint = checkpoint
-        with self.refusing_failures("it cannot be built"):
-            self.skeleton = Skeleton(checkpoint.config, torch.float32, device)
+        self.skeleton = build_skeleton(checkpoint.config, dtype, device)
         self.inventory = take_inventory(checkpoint, self.skeleton)
         self.layers = self.skeleton.stack.layers
-
-    @contextmanager
-    def refusing_failures(self, reason: str) -> Iterator[None]:
-        """Report a failure inside an architecture's own code as the reason to refuse it."""
-        try:
-            yield
-        except (SemiOpenError, OSError, MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            detail = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
-            raise unsupported(self.checkpoint.config.model_type, f"{reason} ({detail})") from error
 
     @contextmanager
     def loaded(self, part: Part) -> Iterator[None]:
@@ -58,15 +73,26 @@ class StreamedModel:
             self.skeleton.unload(filled)
 
     @contextmanager
-    def whole(self, first_layer: int = 0) -> Iterator[Any]:
-        """The stock model, each layer from `first_layer` up being loaded just while it runs."""
+    def layers_on_demand(
+        self,
+        first_layer: int = 0,
+        skipped: Container[int] = (),
+        on_skip: Callable[[Any], None] = lambda _: None,
+    ) -> Iterator[None]:
+        """Load each layer from `first_layer` up just while the stock forward pass runs it.
+
+        A skipped layer passes its input on, and shows `on_skip` its other arguments.
+        """
 
         def run(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if index in skipped:
+                on_skip((args[1:], kwargs))
+                return self._as_output(index, layer_input(args, kwargs))
             with self.loaded(index):
                 return forward(*args, **kwargs)
 
-        with self.loaded(None), self._intercepted(run, first_layer), torch.no_grad():
-            yield self.skeleton.model
+        with self._intercepted(run, first_layer), torch.no_grad():
+            yield
 
     def embed(self, ids: torch.Tensor) -> tuple[torch.Tensor, list[LayerCall]]:
         """Layer 0's input [batch, length, width], and each layer's call. Needs the ends loaded."""

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from semiopen.vendor_sdk.evidence import Appraisal, verify_evidence
     from semiopen.vendor_sdk.keys.store import KeyStore
     from semiopen.vendor_sdk.packing import PackResult, pack
+    from semiopen.vendor_sdk.planning import PackPlan, plan_pack
     from semiopen.vendor_sdk.push import PushResult, push
     from semiopen.vendor_sdk.release.accounts import LicenseState
     from semiopen.vendor_sdk.release.broker import serve_broker
@@ -66,6 +67,7 @@ __all__ = [
     "MissingKeyError",
     "NewerFormatError",
     "NoDepthError",
+    "PackPlan",
     "PackResult",
     "PushResult",
     "RefusalError",
@@ -82,6 +84,7 @@ __all__ = [
     "enclave_status",
     "inspect",
     "pack",
+    "plan_pack",
     "push",
     "select",
     "serve_broker",
@@ -110,6 +113,8 @@ _MODULES = {
     "KeyStore": "vendor_sdk.keys.store",
     "PackResult": "vendor_sdk.packing",
     "pack": "vendor_sdk.packing",
+    "PackPlan": "vendor_sdk.planning",
+    "plan_pack": "vendor_sdk.planning",
     "PushResult": "vendor_sdk.push",
     "push": "vendor_sdk.push",
     "LicenseState": "vendor_sdk.release.accounts",

@@ -3,7 +3,8 @@ from huggingface_hub import close_session, constants, get_session
 
 import semiopen
 from semiopen import SemiOpenModel, SemiOpenWarning, SourceError
-from semiopen.runtime.hub import HubAccess, local_folder
+from semiopen.runtime.hub import local_folder
+from semiopen.runtime.hub_access import HubAccess
 from support.tiny import generated, prompts
 
 REPO = "acme/tiny"

@@ -18,15 +18,9 @@ from semiopen.formats.errors import (
 )
 from semiopen.formats.files import StrPath, read_carried, sha256_file, user_path
 from semiopen.formats.oms import SIGNATURE_FILE
-from semiopen.formats.package import SignedPackage, open_package
-from semiopen.runtime.hub import (
-    COMMIT_ID,
-    HubAccess,
-    client_failures,
-    failed_status,
-    is_ref_name,
-    loader_would_read,
-)
+from semiopen.formats.package import SignedPackage, loader_would_read, open_package
+from semiopen.runtime.hub import COMMIT_ID, is_ref_name
+from semiopen.runtime.hub_access import HubAccess, client_failures, failed_status
 from semiopen.runtime.verification import check_signer, unchecked_signer
 from semiopen.vendor_sdk.progress import Progress, silent
 from semiopen.vendor_sdk.push._exposure import Survey

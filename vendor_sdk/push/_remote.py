@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, RepoFile, errors
 
 from semiopen.formats.errors import SemiOpenError
-from semiopen.runtime.hub import HubAccess, client_failures, failed_status
+from semiopen.runtime.hub_access import HubAccess, client_failures, failed_status
 
 NO_SUCH_ROUTE = (404, 405, 501)
 

@@ -10,7 +10,7 @@ from huggingface_hub.utils._runtime import is_xet_available
 
 from semiopen.formats.errors import IntegrityError, SemiOpenError
 from semiopen.formats.files import read_capped
-from semiopen.runtime.hub import client_failures
+from semiopen.runtime.hub_access import client_failures
 from semiopen.vendor_sdk.progress import Progress
 from semiopen.vendor_sdk.push._remote import Remote
 

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -14,12 +14,13 @@ from semiopen.formats.errors import DataError, SemiOpenError, SemiOpenWarning, S
 from semiopen.formats.files import StrPath
 from semiopen.formats.manifest import DepthScore, Selection
 from semiopen.runtime.devices import pick_device
-from semiopen.vendor_sdk.checkpoint import Checkpoint, open_checkpoint
 from semiopen.vendor_sdk.parity import check_streaming
+from semiopen.vendor_sdk.planning import check_disk
 from semiopen.vendor_sdk.progress import Progress, silent
 from semiopen.vendor_sdk.samples import default_samples, read_samples
 from semiopen.vendor_sdk.solid.scoring import SEEDS, Block, Scorer, Tick
 from semiopen.vendor_sdk.solid.stopping import looks, sign_is_settled
+from semiopen.vendor_sdk.sources.checkpoint import Checkpoint, find_model
 from semiopen.vendor_sdk.streaming import StreamedModel
 
 DEFAULT_EPSILON = 0.05
@@ -72,16 +73,19 @@ def select(
     exact: bool = False,
     max_samples: int | None = None,
     device: str | None = None,
-    revision: str | None = None,
+    trust_remote_code: bool = False,
     progress: Progress = silent,
+    **hub_options: Any,
 ) -> Selection:
     """Choose how many bottom layers of a folder's or hub repo's model to seal. Writes nothing.
 
     docs/solid.md describes the method and the options.
     """
     settings = Settings.read(epsilon, data, exact, max_samples, device)
-    with open_checkpoint(source, revision) as checkpoint:
-        return select_depth(checkpoint, settings, progress)
+    with find_model(source, hub_options, trust_remote_code) as model:
+        check_disk(model, model.location.folder, 0)
+        with model.open() as checkpoint:
+            return select_depth(checkpoint, settings, progress)
 
 
 def select_depth(checkpoint: Checkpoint, settings: Settings, progress: Progress) -> Selection:
@@ -89,6 +93,7 @@ def select_depth(checkpoint: Checkpoint, settings: Settings, progress: Progress)
     context = getattr(checkpoint.config, "max_position_embeddings", None) or _MAX_TOKENS
     max_tokens = min(_MAX_TOKENS, context)
     samples, is_all_data = _tokenize(checkpoint, settings, max_tokens)
+    progress("Checking that the model runs a layer at a time", 0, 1)
     check_streaming(model)
     if model.inventory.total_parameters < _RELIABLE_PARAMETERS:
         warnings.warn(

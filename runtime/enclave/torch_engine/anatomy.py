@@ -21,10 +21,8 @@ from semiopen.formats.errors import SourceError, UnsupportedModelError
 _SEE_MODELS = "docs/models.md lists what can be sealed."
 
 
-def unsupported(model_type: str, reason: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"This {model_type} model cannot be sealed: {reason}.", _SEE_MODELS
-    )
+def unsupported(model_type: str, reason: str, hint: str = _SEE_MODELS) -> UnsupportedModelError:
+    return UnsupportedModelError(f"This {model_type} model cannot be sealed: {reason}.", hint)
 
 
 def build_config(fields: dict[str, Any]) -> PreTrainedConfig:
@@ -59,7 +57,9 @@ def causal_lm_class(config: PreTrainedConfig) -> Any:
     if is_encoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise unsupported(config.model_type, "it is encoder-only, or not a causal language model")
     if config.get_text_config() is not config:
-        raise unsupported(config.model_type, "it is multimodal")
+        raise unsupported(
+            config.model_type, "it is multimodal", "Save its language model alone, and pack that."
+        )
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 

@@ -16,3 +16,6 @@ download = click.option(
     show_default=True,
     help="Fetch AMD's and Intel's certificates when they are needed.",
 )
+endpoint = click.option(
+    "--endpoint", metavar="URL", help="The hub.  [default: HF_ENDPOINT, or huggingface.co]"
+)

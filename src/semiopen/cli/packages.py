@@ -8,15 +8,11 @@ import semiopen
 from semiopen.cli import options, reports
 from semiopen.cli.output import json_option, print_facts, print_json
 
-endpoint_option = click.option(
-    "--endpoint", metavar="URL", help="The hub.  [default: HF_ENDPOINT, or huggingface.co]"
-)
-
 
 @click.command()
 @click.argument("package")
 @options.revision
-@endpoint_option
+@options.endpoint
 @json_option
 def inspect(package: str, as_json: bool, **hub_options: Any) -> None:
     """Show what a package says of itself. `verify` checks it."""
@@ -42,7 +38,7 @@ def inspect(package: str, as_json: bool, **hub_options: Any) -> None:
 @click.argument("package")
 @options.vendor_key
 @options.revision
-@endpoint_option
+@options.endpoint
 @json_option
 def verify(package: str, vendor_key: str | None, as_json: bool, **hub_options: Any) -> None:
     """Check a package's signer and every file. Exits with 1 unless all is well."""

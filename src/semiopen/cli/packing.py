@@ -1,5 +1,6 @@
 """`semiopen select` and `semiopen pack`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -33,11 +34,49 @@ def _solid_options(command: Callable[..., None]) -> Callable[..., None]:
             ),
             options.device,
             options.revision,
+            options.endpoint,
+            click.option("--offline", "local_files_only", is_flag=True, help="Use only the cache."),
+            click.option(
+                "--trust-remote-code", is_flag=True, help="Run the source's own tokenizer, once."
+            ),
             json_option,
         )
     ):
         command = option(command)
     return command
+
+
+def _keywords(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _show_plan(source: str, given: dict[str, Any], as_json: bool) -> None:
+    wanted = (
+        "output",
+        "layers",
+        "trust_remote_code",
+        "revision",
+        "endpoint",
+        "local_files_only",
+    )
+    plan = semiopen.plan_pack(source, **{k: v for k, v in _keywords(given).items() if k in wanted})
+    if as_json:
+        print_json({**dataclasses.asdict(plan), "output": str(plan.output)})
+        return
+    facts = {
+        "Model": f"{plan.parameters:,} parameters in {plan.total_layers} layers ({plan.layout})",
+        "Weights": f"{_size(plan.weight_bytes)}, of which {_size(plan.download_bytes)} to download",
+        "Sealed shard": f"{_size(plan.sealed_bytes)} at depth {plan.layers}",
+        "Package": f"{_size(plan.package_bytes)} in {plan.output}; {_size(plan.free_bytes)} free",
+        "Memory to pack": f"about {_size(plan.pack_memory_bytes)}",
+    }
+    if given["layers"] is None:
+        facts["Memory for SOLID"] = f"about {_size(plan.solid_memory_bytes)}"
+    print_facts(facts)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
 @click.command()
@@ -48,8 +87,7 @@ def select(source: str, as_json: bool, **given: Any) -> None:
     SOURCE is a model's folder or hub repo id. Exits with 1 when no depth qualifies.
     """
     with progress_display() as progress:
-        given = {name: value for name, value in given.items() if value is not None}
-        selection = semiopen.select(source, progress=progress, **given)
+        selection = semiopen.select(source, progress=progress, **_keywords(given))
     if as_json:
         print_json(reports.selection_fields(selection))
     else:
@@ -69,15 +107,19 @@ def select(source: str, as_json: bool, **given: Any) -> None:
 @click.option("--name", help="Your name for the model.  [default: SOURCE's]")
 @click.option("--version", help="Your label for this release.  [default: the revision, or 1]")
 @click.option("--signer", metavar="FINGERPRINT", help="Fail unless this root key signs.")
+@click.option("--dry-run", is_flag=True, help="Show sizes and needs; fetch no weights.")
 @options.passphrase_file
-def pack(source: str, as_json: bool, **given: Any) -> None:
+def pack(source: str, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Seal a model's bottom layers and write a signed package.
 
     SOURCE is a model's folder or hub repo id.
     """
+    if dry_run:
+        _show_plan(source, given, as_json)
+        return
     try:
         with progress_display() as progress:
-            result = semiopen.pack(source, progress=progress, **given)
+            result = semiopen.pack(source, progress=progress, **_keywords(given))
     except semiopen.NoDepthError as error:
         if as_json:
             fields = reports.selection_fields(error.selection)

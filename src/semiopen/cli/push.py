@@ -8,13 +8,12 @@ import click
 import semiopen
 from semiopen.cli import options
 from semiopen.cli.output import json_option, note, print_facts, print_json
-from semiopen.cli.packages import endpoint_option
 
 
 @click.command()
 @click.argument("package")
 @click.argument("repo_id")
-@endpoint_option
+@options.endpoint
 @click.option("--revision", metavar="BRANCH", help="Created if need be.  [default: main]")
 @click.option("--tag", help="Tag the commit. An existing tag is never moved.")
 @click.option("--allow-public", is_flag=True, help="Push even if the repo is not private.")

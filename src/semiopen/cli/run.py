@@ -8,7 +8,6 @@ import click
 import semiopen
 from semiopen.cli import options
 from semiopen.cli.output import harmless, note
-from semiopen.cli.packages import endpoint_option
 
 
 @click.command()
@@ -34,7 +33,7 @@ from semiopen.cli.packages import endpoint_option
 @click.option("--license", metavar="FILE", help="A licence for a simulated enclave.")
 @options.vendor_key
 @options.revision
-@endpoint_option
+@options.endpoint
 def run(
     package: str, prompt: str | None, max_new_tokens: int, temperature: float | None, **given: Any
 ) -> None:
