@@ -2,8 +2,14 @@
 
 import hashlib
 import json
+import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
 
 from semiopen.formats.manifest import SHARD_FILE
 from semiopen.formats.package import INDEX_FILE
@@ -11,16 +17,30 @@ from semiopen.formats.tensor_files import DTYPE_BYTES, TensorSource, encode_head
 
 _MAX_SHARD_BYTES = 5 * 10**9
 _PIECE_BYTES = 4 << 20
+_PIECES_IN_FLIGHT = 8
 
 
-def pieces(tensor: TensorSource) -> Iterator[memoryview]:
-    """A tensor's bytes in order. Each piece is good only until the next is taken."""
+@dataclass
+class Digests:
+    """SHA-256, by name."""
+
+    files: dict[str, str] = field(default_factory=dict)
+    tensors: dict[str, str] = field(default_factory=dict)
+
+
+def _pieces(tensor: TensorSource) -> Iterator[memoryview]:
     size = tensor.spec.nbytes
-    buffer = memoryview(bytearray(min(size, _PIECE_BYTES)))
     for offset in range(0, size, _PIECE_BYTES):
-        piece = buffer[: size - offset]
+        piece = np.empty(min(_PIECE_BYTES, size - offset), np.uint8).data
         tensor.read(piece, offset)
         yield piece
+
+
+def tensor_sha256(tensor: TensorSource) -> str:
+    digest = hashlib.sha256()
+    for piece in _pieces(tensor):
+        digest.update(piece)
+    return digest.hexdigest()
 
 
 def write_open_shards(
@@ -28,8 +48,8 @@ def write_open_shards(
     tensors: Sequence[TensorSource],
     sealed_names: Sequence[str],
     on_bytes: Callable[[int], None],
-) -> dict[str, str]:
-    """Write the shards and their index. Returns each shard's SHA-256, by file name."""
+) -> Digests:
+    """Write the shards and their index, reading each byte once."""
     groups: list[list[TensorSource]] = [[]]
     size = 0
     for tensor in tensors:
@@ -39,12 +59,12 @@ def write_open_shards(
         groups[-1].append(tensor)
         size += tensor.spec.nbytes
 
-    digests = {}
+    digests = Digests()
     weight_map = dict.fromkeys(sealed_names, SHARD_FILE)
     for number, group in enumerate(groups, 1):
         # Numbered even when alone: stock loaders prefer a model.safetensors to the index.
         name = f"model-{number:05d}-of-{len(groups):05d}.safetensors"
-        digests[name] = _write_shard(folder / name, group, on_bytes)
+        _write_shard(folder / name, group, digests, on_bytes)
         weight_map |= {tensor.spec.name: name for tensor in group}
     total = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
@@ -52,16 +72,33 @@ def write_open_shards(
     return digests
 
 
-def _write_shard(path: Path, tensors: list[TensorSource], on_bytes: Callable[[int], None]) -> str:
+def _write_shard(
+    path: Path, tensors: list[TensorSource], digests: Digests, on_bytes: Callable[[int], None]
+) -> None:
     # Widest first, so that every tensor is aligned when the file is mapped.
     ordered = sorted(tensors, key=lambda tensor: -DTYPE_BYTES[tensor.spec.dtype])
     header = encode_header((tensor.spec for tensor in ordered), {"format": "pt"})
-    digest = hashlib.sha256(header)
-    with path.open("xb") as file:
+    whole, each = hashlib.sha256(header), {tensor.spec.name: hashlib.sha256() for tensor in ordered}
+
+    def hash_piece(name: str, piece: memoryview) -> None:
+        whole.update(piece)
+        each[name].update(piece)
+
+    hashing: deque[Future[None]] = deque()
+    # One thread, so that the pieces are hashed in order while the next are being copied.
+    with path.open("xb") as file, ThreadPoolExecutor(1) as hasher:
         file.write(header)
         for tensor in ordered:
-            for piece in pieces(tensor):
+            for piece in _pieces(tensor):
+                hashing.append(hasher.submit(hash_piece, tensor.spec.name, piece))
                 file.write(piece)
-                digest.update(piece)
                 on_bytes(len(piece))
-    return digest.hexdigest()
+                if len(hashing) > _PIECES_IN_FLIGHT:
+                    hashing.popleft().result()
+            if hasattr(os, "posix_fadvise"):
+                # Sets the disk to work now, not at the final sync, and spares the page cache.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for future in hashing:
+        future.result()
+    digests.files[path.name] = whole.hexdigest()
+    digests.tensors |= {name: digest.hexdigest() for name, digest in each.items()}

@@ -6,7 +6,6 @@ import secrets
 import time
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +24,7 @@ from semiopen.formats.tensor_files import TensorSource, TensorSpec
 from semiopen.runtime.enclave.torch_engine.anatomy import attention_windows
 from semiopen.vendor_sdk.keys.records import SealRecord
 from semiopen.vendor_sdk.keys.store import KeyStore
-from semiopen.vendor_sdk.open_shards import pieces, write_open_shards
+from semiopen.vendor_sdk.open_shards import tensor_sha256, write_open_shards
 from semiopen.vendor_sdk.parity import check_split
 from semiopen.vendor_sdk.planning import make_plan, output_folder
 from semiopen.vendor_sdk.progress import Progress, silent
@@ -209,9 +208,9 @@ def _finish(
         done += count
         progress("Writing the open layers", done, total)
 
-    with ThreadPoolExecutor(1) as pool:
-        source_sha256 = pool.submit(_weights_digest, checkpoint, manifest.dropped_tensors)
-        digests = write_open_shards(staging, open_tensors, sealed_names, on_bytes)
+    written = write_open_shards(staging, open_tensors, sealed_names, on_bytes)
+    digests = written.files
+    by_tensor = written.tensors | {n: tensor_sha256(checkpoint.tensors[n]) for n in sealed_names}
     write_side_files(checkpoint.side_files, staging, checkpoint.config_fields, manifest)
     (staging / MANIFEST_FILE).write_bytes(manifest.to_bytes(indent=2))
     for path in staging.rglob("*"):
@@ -226,18 +225,15 @@ def _finish(
         version=manifest.version,
         root=root.public.fingerprint,
         manifest_sha256=digests[MANIFEST_FILE],
-        source_sha256=source_sha256.result(),
+        source_sha256=_weights_digest(checkpoint, by_tensor),
         sealed_layers=depth,
         created=int(time.time()),
     )
 
 
-def _weights_digest(checkpoint: Checkpoint, dropped: list[str]) -> str:
+def _weights_digest(checkpoint: Checkpoint, by_tensor: dict[str, str]) -> str:
     """The same for the same tensors, however the source was sharded or is split."""
     digest = hashlib.sha256()
-    for name in sorted(checkpoint.tensors.keys() - set(dropped)):
-        tensor = checkpoint.tensors[name]
-        digest.update(tensor.spec.to_bytes())
-        for piece in pieces(tensor):
-            digest.update(piece)
+    for name in sorted(by_tensor):
+        digest.update(checkpoint.tensors[name].spec.to_bytes() + bytes.fromhex(by_tensor[name]))
     return digest.hexdigest()

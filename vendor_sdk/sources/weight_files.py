@@ -34,7 +34,7 @@ class Computed:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Two, as the copying thread and the hashing thread are each at their own tensor.
+        # Two, as the sealing threads overlap where one tensor ends and the next begins.
         self._bytes_of = functools.lru_cache(maxsize=2)(_bytes_of)
 
     def source(self, spec: TensorSpec, compute: Callable[[], torch.Tensor]) -> TensorSource:
