@@ -109,6 +109,7 @@ def pack(
                 root, is_new = store._signing_root(signer)
                 manifest = _describe(model, depth, selection, labels, sealed, stem, root)
                 record = _finish(model, manifest, staging, root, progress)
+                _warn_of_other_depths(store, record)
                 store._add_seal(record, sealed.key)  # On disk before the package has its name.
     except OSError as error:
         raise SemiOpenError(
@@ -229,6 +230,18 @@ def _finish(
         sealed_layers=depth,
         created=int(time.time()),
     )
+
+
+def _warn_of_other_depths(store: KeyStore, record: SealRecord) -> None:
+    seals = store.catalog().seals.values()
+    depths = {seal.sealed_layers for seal in seals if seal.source_sha256 == record.source_sha256}
+    if others := depths - {record.sealed_layers}:
+        warnings.warn(
+            f"These weights were packed before at depth {', '.join(map(str, sorted(others)))}. "
+            "Whoever has the shallower package holds layers that the deeper one seals.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
 
 
 def _weights_digest(checkpoint: Checkpoint, by_tensor: dict[str, str]) -> str:

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from semiopen.formats.errors import SemiOpenWarning
+from semiopen.formats.errors import SemiOpenWarning, SourceError
 from semiopen.formats.manifest import Manifest
 from semiopen.formats.package import CONFIG_FILE
 
@@ -80,9 +80,21 @@ def copy_side_files(source: Path, folder: Path, with_tokenizer: bool) -> None:
             message = f"{path.name} is left out, since it may not be a licence text."
             warnings.warn(message, SemiOpenWarning, stacklevel=4)
         elif path.is_file():
+            _refuse_disguise(path)
             copy = folder / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
+
+
+def _refuse_disguise(path: Path) -> None:
+    """A cloned repo's LICENSE could be a link to a key, or to the plaintext weights."""
+    target = path.resolve()
+    is_in_hub_cache = "snapshots" in path.parts and "blobs" in target.parts
+    if not (is_in_hub_cache or any(target.match(pattern) for pattern in SIDE_FILE_PATTERNS)):
+        raise SourceError(
+            f"{path} is a link to {target}, which would be published under that name.",
+            "If that is right, replace the link with a copy.",
+        )
 
 
 def write_side_files(

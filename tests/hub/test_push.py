@@ -277,3 +277,11 @@ def test_an_unreachable_hub_is_named(hub, push):
     hub.close()
     with pytest.raises(SemiOpenError, match=f"{hub.url} cannot be reached"):
         push()
+
+
+def test_another_signers_package_is_not_replaced(hub, push, source, tmp_path, monkeypatch):
+    push()
+    monkeypatch.setenv("SEMIOPEN_HOME", str(tmp_path / "other-home"))
+    with pytest.raises(SemiOpenError, match="another signer"):
+        push(semiopen.pack(source, tmp_path / "other", layers=2).output)
+    assert len(hub.calls("commit")) == 1

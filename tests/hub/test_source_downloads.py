@@ -1,5 +1,6 @@
 """Source models on a hub: only what is needed is fetched, and faults show before that."""
 
+import json
 import shutil
 
 import pytest
@@ -71,3 +72,12 @@ def test_a_plan_fetches_no_weights(hub, source, tmp_path):
     plan = semiopen.plan_pack("acme/source", endpoint=hub.url, cache_dir=tmp_path / "cache")
     assert plan.download_bytes == (source / "model.safetensors").stat().st_size
     assert weights_fetched(hub) == set()
+
+
+def test_a_config_cannot_have_a_kernel_fetched_from_a_hub(source, tmp_path):
+    """Any request to a hub fails the tests in this folder."""
+    path = shutil.copytree(source, tmp_path / "source") / "config.json"
+    kernel = {"attn_implementation": "acme/kernel", "_experts_implementation": "acme/kernel"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | kernel))
+    output = semiopen.pack(path.parent, tmp_path / "out", layers=1).output
+    assert "acme/kernel" not in (output / "config.json").read_text()

@@ -207,6 +207,12 @@ class _Push:
     def _stale_files(self, parent: str | None) -> list[str]:
         """The earlier package's files that this one lacks. Files of others are never removed."""
         earlier = self.survey.contents(parent).package
+        if earlier and earlier.manifest.root != self.package.manifest.root:
+            raise SemiOpenError(
+                f"{self.remote.repo_id} holds a package of another signer, "
+                f"{earlier.manifest.root.fingerprint}.",
+                "Check the repo's name. To replace that package, delete it on the hub first.",
+            )
         others = sorted(self.remote.tree(parent).keys() - self.digests.keys())
         stale = [name for name in others if earlier and name in earlier.digests]
         if spoilers := [name for name in others if name not in stale and loader_would_read(name)]:

@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,12 +13,17 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from semiopen.formats.errors import SourceError, UnsupportedModelError
+from semiopen.formats.errors import SemiOpenWarning, SourceError, UnsupportedModelError
 from semiopen.formats.files import StrPath
 from semiopen.formats.manifest import MANIFEST_FILE, Source
 from semiopen.formats.package import CONFIG_FILE, INDEX_FILE
 from semiopen.formats.tensor_files import TensorSource
-from semiopen.runtime.enclave.torch_engine.anatomy import build_config, causal_lm_class, unsupported
+from semiopen.runtime.enclave.torch_engine.anatomy import (
+    build_config,
+    causal_lm_class,
+    unsupported,
+    without_kernels,
+)
 from semiopen.runtime.enclave.torch_engine.skeleton import TORCH_DTYPES
 from semiopen.vendor_sdk.side_files import SIDE_FILE_PATTERNS, copy_side_files
 from semiopen.vendor_sdk.sources import meta_layout, tokenizer_files
@@ -117,7 +123,7 @@ def find_model(
             weight_files = [f"consolidated.{number:02d}.pth" for number in range(len(parts))]
         else:
             fields = _transformers_fields(location, side_files, trust_remote_code)
-            weight_files = _weight_files(location, entry)
+            weight_files = _weight_files(location, fields.get("transformers_weights") or entry)
         for name in weight_files:
             if name not in names:
                 raise SourceError(f"{name} is missing from {source}.", "Fetch the whole model.")
@@ -132,6 +138,7 @@ def _meta_fields(location: Location, side_files: Path) -> dict[str, Any]:
         )
     params = location.read_json(PARAMS_FILE)
     copy_side_files(location.folder, side_files, with_tokenizer=False)
+    _write_config(side_files, {"model_type": "llama"})
     path = location.folder / SENTENCEPIECE_FILE
     tokenizer = tokenizer_files.save_sentencepiece_as_plain(path, side_files)
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
@@ -149,30 +156,33 @@ def _transformers_fields(
             f"{location.label} has no {CONFIG_FILE}.",
             f"Give a model in the transformers format, or Meta's {PARAMS_FILE} and .pth files.",
         )
-    fields = location.read_json(CONFIG_FILE)
+    fields = without_kernels(location.read_json(CONFIG_FILE))
     config = build_config(fields)
     stock_name = causal_lm_class(config).__name__
     if fields.get("quantization_config"):
         raise unsupported(config.model_type, "its weights are quantised", UNQUANTISE)
-    if "AutoModelForCausalLM" in (fields.get("auto_map") or {}) and stock_name not in (
-        fields.get("architectures") or []
-    ):
-        raise unsupported(
-            config.model_type,
-            "it needs custom code, which the enclave never runs",
-            f"If {stock_name} computes the same, remove auto_map from {CONFIG_FILE}.",
+    if "AutoModelForCausalLM" in (fields.get("auto_map") or {}):
+        if stock_name not in (fields.get("architectures") or []):
+            raise unsupported(
+                config.model_type,
+                "it needs custom code, which the enclave never runs",
+                f"If {stock_name} computes the same, remove auto_map from {CONFIG_FILE}.",
+            )
+        # Many official repos still carry the code that they had before transformers took it in.
+        warnings.warn(
+            f"The repo has its own {stock_name}, which is not run or compared: the package uses "
+            "transformers' class of that name.",
+            SemiOpenWarning,
+            stacklevel=2,
         )
-    is_custom = tokenizer_files.needs_code(location)
-    if is_custom and not trust_remote_code:
-        raise UnsupportedModelError(
-            f"The tokenizer of {location.label} is the repo's own code.",
-            "Pass --trust-remote-code to run it once here and save it as plain data.",
-        )
-    copy_side_files(location.folder, side_files, with_tokenizer=not is_custom)
-    if is_custom:
-        location.fetch(fnmatch.filter(location.sizes, "*.py"))
-        tokenizer_files.save_custom_as_plain(location.folder, side_files)
+    _write_config(side_files, fields)
+    tokenizer_files.gather(location, side_files, trust_remote_code)
     return fields
+
+
+def _write_config(side_files: Path, fields: dict[str, Any]) -> None:
+    """AutoTokenizer picks its class by the config, so it must see what the customer's will."""
+    (side_files / CONFIG_FILE).write_text(json.dumps({**fields, "auto_map": {}}))
 
 
 def _weight_files(location: Location, entry: str | None) -> list[str]:
@@ -181,8 +191,11 @@ def _weight_files(location: Location, entry: str | None) -> list[str]:
             f"{location.label} has no weights: none of {', '.join(_ENTRY_FILES)}.",
             "Fetch the whole model. Offline, it must be in the cache already.",
         )
+    if str(entry) not in location.sizes:
+        raise SourceError(f"{CONFIG_FILE} names weights that are not beside it: {entry!r}.")
     if not entry.endswith(".json"):
         return [entry]
+    location.fetch([entry])
     weight_map = location.read_json(entry).get("weight_map")
     if not (
         isinstance(weight_map, dict)

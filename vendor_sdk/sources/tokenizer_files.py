@@ -1,7 +1,9 @@
 """Loading a source's tokenizer, and turning an unusual one into a plain tokenizer.json."""
 
+import fnmatch
 import json
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,14 @@ import transformers
 from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
-from semiopen.formats.errors import SourceError
+from semiopen.formats.errors import SemiOpenWarning, SourceError, UnsupportedModelError
+from semiopen.vendor_sdk.side_files import copy_side_files
 from semiopen.vendor_sdk.sources.location import Location
 from semiopen.vendor_sdk.sources.meta_layout import USE_CONVERTED
 
 SENTENCEPIECE_FILE = "tokenizer.model"
 
+_SETTINGS_FILE = "tokenizer_config.json"
 _PROBES = (
     "Hello, world! It costs $3.50.",
     "  two leading spaces,  and trailing ",
@@ -28,23 +32,48 @@ _PROBES = (
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     hint = "Save the tokenizer into the model's folder, or give --layers to skip SOLID."
     # With no files, transformers makes an empty tokenizer and does not complain.
-    if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab.*")):
+    if not _has_tokenizer(folder):
         raise SourceError("The model has no tokenizer.", hint)
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # The tokenizers library raises bare exceptions.
         reason = str(error).strip().partition("\n")[0]
-        raise SourceError(f"The tokenizer cannot be loaded: {reason}", hint) from error
+        raise SourceError(f"The tokenizer cannot be loaded: {reason}") from error
 
 
-def needs_code(location: Location) -> bool:
-    name = "tokenizer_config.json"
-    fields = location.read_json(name) if name in location.sizes else {}
-    stock_class = getattr(transformers, str(fields.get("tokenizer_class")), None)
-    return bool(fields.get("auto_map")) and stock_class is None
+def gather(location: Location, folder: Path, trust_remote_code: bool) -> None:
+    """Copy the side files into `folder`, with a tokenizer that loads and needs no code."""
+    fields = location.read_json(_SETTINGS_FILE) if _SETTINGS_FILE in location.sizes else {}
+    has_code = bool(fields.pop("auto_map", None))
+    is_stock = hasattr(transformers, str(fields.get("tokenizer_class")))
+    if has_code and not (is_stock or trust_remote_code):
+        raise UnsupportedModelError(
+            f"The tokenizer of {location.label} is the repo's own code.",
+            "Pass --trust-remote-code to run it once here and save it as plain data.",
+        )
+    runs_code = has_code and trust_remote_code
+    copy_side_files(location.folder, folder, with_tokenizer=not runs_code)
+    if runs_code:
+        location.fetch(fnmatch.filter(location.sizes, "*.py"))
+        _save_custom_as_plain(location.folder, folder)
+        return
+    if has_code:
+        warnings.warn(
+            "The repo's own tokenizer is replaced by transformers' class of that name. "
+            "--trust-remote-code would use the repo's.",
+            SemiOpenWarning,
+            stacklevel=2,
+        )
+        (folder / _SETTINGS_FILE).write_text(json.dumps(fields, indent=2))
+    if _has_tokenizer(folder):
+        load_tokenizer(folder)  # So that a damaged one is never signed.
 
 
-def save_custom_as_plain(source: Path, folder: Path) -> None:
+def _has_tokenizer(folder: Path) -> bool:
+    return any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
+
+
+def _save_custom_as_plain(source: Path, folder: Path) -> None:
     """Runs the source's code. A package holds none, so its tokenizer must be data alone."""
     custom = load_tokenizer(source, trust_remote_code=True)
     if not hasattr(custom, "backend_tokenizer"):
@@ -67,6 +96,7 @@ def save_sentencepiece_as_plain(path: Path, folder: Path) -> Any:
 
     try:
         reference = SentencePieceProcessor(model_proto=path.read_bytes())
+        reference.encode("An empty file fails only here.")
     except RuntimeError:
         raise SourceError(f"{path} is not a SentencePiece model.", USE_CONVERTED) from None
     with tempfile.TemporaryDirectory() as scratch:

@@ -25,6 +25,15 @@ def unsupported(model_type: str, reason: str, hint: str = _SEE_MODELS) -> Unsupp
     return UnsupportedModelError(f"This {model_type} model cannot be sealed: {reason}.", hint)
 
 
+def without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
+    """A config can name a hub repo as its attention or experts, whose code would then be run."""
+    return {
+        name: value
+        for name, value in fields.items()
+        if not re.search("(attn|experts)_implementation", name) or value in ("eager", "sdpa")
+    }
+
+
 def build_config(fields: dict[str, Any]) -> PreTrainedConfig:
     """The stock config for the contents of a config.json. No code of the source's is run."""
     model_type = fields.get("model_type")
@@ -38,7 +47,9 @@ def build_config(fields: dict[str, Any]) -> PreTrainedConfig:
             "this transformers does not know it, and the enclave runs no custom code",
         )
     try:
-        decoded = PreTrainedConfig._decode_special_floats({**fields, "model_type": model_type})
+        decoded = PreTrainedConfig._decode_special_floats(
+            {**without_kernels(fields), "model_type": model_type}
+        )
         config: PreTrainedConfig = CONFIG_MAPPING[model_type].from_dict(decoded)
     except Exception as error:  # Each family validates in its own way.
         reason = " ".join(str(error).split())
