@@ -1,10 +1,12 @@
 """`pack` on a random checkpoint of Llama-2-7B's shape: its time, its memory and whether it loads.
 
-python benchmarks/pack_at_scale.py SCRATCH_FOLDER [speed] [layers] [solid] [meta] [generate]
+python benchmarks/pack_at_scale.py SCRATCH_FOLDER [--data FILE] [STEP]...
 
-Needs 45 GB of disk, which it frees again. With no step named, it runs them all.
+Needs 45 GB of disk, which it frees again. The steps are speed, layers, solid, meta and generate;
+with none named it runs them all. SOLID scores the default data unless given a file.
 """
 
+import argparse
 import hashlib
 import json
 import multiprocessing
@@ -75,7 +77,7 @@ def report(text: str) -> None:
     print(text, flush=True)
 
 
-def run(folder: Path, steps: list[str]) -> None:
+def run(folder: Path, steps: list[str], solid_options: list[str]) -> None:
     source = folder / "7b"
     apart(write_safetensors, source, 32)
     if "speed" in steps:
@@ -92,7 +94,7 @@ def run(folder: Path, steps: list[str]) -> None:
         apart(write_meta_layout, source, folder / "meta")
     for step, each in (("meta", folder / "meta"), ("solid", source)):
         if step in steps:
-            seconds, gib, layers = pack(each, "--epsilon", 0.05)
+            seconds, gib, layers = pack(each, "--epsilon", 0.05, *solid_options)
             report(f"{each.name}: sealed {layers} in {seconds:.0f} s; peak {gib:.2f} GiB")
     if "generate" in steps:
         if not (folder / "package/model.sig").exists():
@@ -102,13 +104,19 @@ def run(folder: Path, steps: list[str]) -> None:
 
 
 def main() -> None:
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(STEPS):
-        sys.exit(__doc__)
-    if shutil.disk_usage(sys.argv[1]).free < NEEDED_BYTES:
-        sys.exit(f"{sys.argv[1]} has less than {NEEDED_BYTES // 10**9} GB free.")
-    with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("scratch")
+    parser.add_argument("--data")
+    parser.add_argument("steps", nargs="*")
+    arguments = parser.parse_intermixed_args()
+    if not set(arguments.steps) <= set(STEPS):
+        parser.error("unknown step")
+    if shutil.disk_usage(arguments.scratch).free < NEEDED_BYTES:
+        sys.exit(f"{arguments.scratch} has less than {NEEDED_BYTES // 10**9} GB free.")
+    with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
         os.environ["SEMIOPEN_HOME"] = f"{folder}/home"
-        run(Path(folder), sys.argv[2:] or list(STEPS))
+        options = ["--data", arguments.data] if arguments.data else []
+        run(Path(folder), arguments.steps or list(STEPS), options)
 
 
 if __name__ == "__main__":

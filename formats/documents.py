@@ -55,6 +55,10 @@ def parse_json_object(data: bytes, what: str) -> dict[str, Any]:
         value = json.loads(
             data.decode(), object_pairs_hook=unique_keys, parse_constant=no_constants
         )
+    except json.JSONDecodeError as error:
+        raise FormatError(
+            f"{what} is not valid JSON at line {error.lineno}: {error.msg}."
+        ) from None
     except (ValueError, RecursionError):
         raise FormatError(f"{what} is not valid JSON.") from None
     if not isinstance(value, dict):

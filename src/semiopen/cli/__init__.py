@@ -1,6 +1,8 @@
 """Internal: the `semiopen` command. Each subcommand imports what it needs only when it runs."""
 
+import io
 import os
+import sys
 import warnings
 from typing import Any
 
@@ -16,6 +18,8 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """The one place where a user's mistake becomes a line and a hint. A bug keeps its trace."""
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if os.isatty(2) else "1")
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # Names need not fit the terminal's encoding.
         with warnings.catch_warnings():
             warnings.simplefilter("default", SemiOpenWarning)
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
