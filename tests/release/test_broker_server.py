@@ -19,7 +19,7 @@ from semiopen.formats.license import Broker, read_license
 from semiopen.formats.release import Answer
 from semiopen.runtime.enclave.grant_sources import HttpGrantSource
 from support.deployment import deployed
-from support.requests import Asker
+from support.requests import Asker, with_claims
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +54,18 @@ def test_racing_requests_cannot_overspend_and_a_replay_gains_nothing(running):
     _, refusal = ask(running, "/v1/grant", replay.to_bytes())
     assert [failure["check"] for failure in refusal["failures"]] == [5, 14]
     assert running.state(license_id).spent == 1000
+
+
+def test_a_licence_opens_no_other_package_at_the_same_broker(running, source, monkeypatch):
+    asker = Asker(running, running.issue()[1])
+    monkeypatch.setenv("SEMIOPEN_HOME", str(running.builder_home))
+    other = semiopen.pack(source, running.folder / "other", layers=2)
+    running.builder.export_keys(other.output, running.folder / "other.json")
+    running.ledger.import_keys(running.folder / "other.json")
+    record = semiopen.KeyStore(running.broker_home).catalog().seals[other.manifest.seal_id]
+    names = {name: getattr(record, name) for name in ("package_id", "seal_id", "manifest_sha256")}
+    status, refusal = ask(running, "/v1/grant", with_claims(asker, **names).to_bytes())
+    assert (status, [failure["check"] for failure in refusal["failures"]]) == (403, [7])
 
 
 def test_no_damage_to_a_request_gets_a_grant_or_a_server_error(running):

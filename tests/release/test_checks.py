@@ -16,7 +16,7 @@ from semiopen.vendor_sdk.release import granter
 from support.deployment import SIMULATED
 from support.fake_amd import CHIP_ID, FakeAmd
 from support.fake_tsm import FakeTsm
-from support.requests import Asker
+from support.requests import Asker, with_claims
 
 IMAGE, OTHER_IMAGE = "11" * 48, "22" * 48
 
@@ -24,21 +24,6 @@ IMAGE, OTHER_IMAGE = "11" * 48, "22" * 48
 def skip_ahead(monkeypatch, seconds):
     later = time.time() + seconds
     monkeypatch.setattr(time, "time", lambda: later)
-
-
-def with_claims(asker, **claims):
-    """A request that is consistent in itself, as a customer could forge a simulated one."""
-    request = asker.request().request
-    changed = request.claims.model_copy(update=claims)
-    return request.model_copy(
-        update={
-            "claims": changed,
-            "evidence": asker.identity.attester.attest(changed.report_data),
-            "holder_proof": asker.license.holder.sign(
-                HolderProof(request_sha256=changed.request_sha256)
-            ),
-        }
-    )
 
 
 def test_the_docs_number_the_checks_as_the_code_does():
@@ -102,17 +87,6 @@ def test_5_a_licences_own_nonces_last_for_days_and_serve_no_other(site, monkeypa
     assert pending.accept(asker.granter.decide(pending.request).to_bytes()).grant.lease.number == 1
     assert asker.failed_checks(nonce=first) == [Check.NONCE]
     assert other.failed_checks(nonce=second) == [Check.NONCE]
-
-
-def test_7_a_licence_opens_no_other_package_at_the_same_broker(site, source, monkeypatch):
-    asker = Asker(site, site.issue()[1])
-    monkeypatch.setenv("SEMIOPEN_HOME", str(site.builder_home))
-    other = semiopen.pack(source, site.folder / "other", layers=1)
-    site.builder.export_keys(other.output, site.folder / "other.json")
-    site.ledger.import_keys(site.folder / "other.json")
-    record = semiopen.KeyStore(site.broker_home).catalog().seals[other.manifest.seal_id]
-    names = {name: getattr(record, name) for name in ("package_id", "seal_id", "manifest_sha256")}
-    assert asker.failed_checks(with_claims(asker, **names)) == [Check.PACKAGE]
 
 
 @pytest.fixture

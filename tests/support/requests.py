@@ -2,7 +2,7 @@
 
 from semiopen.formats.license import read_license
 from semiopen.formats.package import open_package
-from semiopen.formats.release import Challenge, Statement, Usage
+from semiopen.formats.release import Challenge, HolderProof, Statement, Usage
 from semiopen.runtime.enclave.attesters import SimulatedAttester
 from semiopen.runtime.enclave.key_request import Identity, KeyRequest
 
@@ -31,3 +31,18 @@ class Asker:
         license_id = self.license.terms.license_id
         usage = self.identity.key.sign(Usage(license_id=license_id, used_tokens=used))
         return Statement(license_id=license_id, usage=usage)
+
+
+def with_claims(asker, **claims):
+    """A request that is consistent in itself, as a customer could forge a simulated one."""
+    request = asker.request().request
+    changed = request.claims.model_copy(update=claims)
+    return request.model_copy(
+        update={
+            "claims": changed,
+            "evidence": asker.identity.attester.attest(changed.report_data),
+            "holder_proof": asker.license.holder.sign(
+                HolderProof(request_sha256=changed.request_sha256)
+            ),
+        }
+    )
