@@ -3,14 +3,15 @@
 import socket
 import struct
 import time
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 import numpy as np
 import numpy.typing as npt
 from pydantic import Field
 
-from semiopen.formats import errors
 from semiopen.formats.documents import Count, OpenRecord, RandomId, Record
+from semiopen.formats.errors import FormatError
+from semiopen.formats.problems import Problem
 from semiopen.formats.release import SignedGrant
 
 PROTOCOL_VERSION = 1
@@ -76,37 +77,6 @@ class Step(Record):
         return self.length + (self.past.length if self.past else 0)
 
 
-_ERROR_CODES: dict[str, type[errors.SemiOpenError]] = {
-    "state_gone": errors.StateGoneError,
-    "missing_key": errors.MissingKeyError,
-    "key_store": errors.KeyStoreError,
-    "newer_format": errors.NewerFormatError,
-    "format": errors.FormatError,
-    "integrity": errors.IntegrityError,
-    "signer": errors.SignerError,
-    "grant": errors.GrantError,
-    "license": errors.LicenseError,
-    "source": errors.SourceError,
-    "unsupported_model": errors.UnsupportedModelError,
-}
-
-
-class Problem(OpenRecord):
-    """An error on its way to another process."""
-
-    code: str
-    message: str
-    hint: str | None = None
-
-    @classmethod
-    def from_error(cls, error: errors.SemiOpenError) -> Self:
-        code = next((c for c, kind in _ERROR_CODES.items() if isinstance(error, kind)), "enclave")
-        return cls(code=code, message=error.message, hint=error.hint)
-
-    def to_error(self) -> errors.SemiOpenError:
-        return _ERROR_CODES.get(self.code, errors.EnclaveError)(self.message, self.hint)
-
-
 class Status(OpenRecord):
     """An enclave's state. The figures of its lease and licence are None if it has no licence."""
 
@@ -149,7 +119,7 @@ def decode_tokens(step: Step, body: bytearray) -> tuple[Ints, Ints | None, Bits 
     bits = step.batch * step.total_length if step.has_padding else 0
     int_bytes = 4 * tokens * (1 + step.has_positions)
     if len(body) != int_bytes + -(-bits // 8):
-        raise errors.FormatError("The body of a step does not fit its header.")
+        raise FormatError("The body of a step does not fit its header.")
     view = memoryview(body)
     ints = np.frombuffer(view[:int_bytes], "<i4").reshape(-1, step.batch, step.length)
     attended = None
@@ -185,7 +155,7 @@ def receive_frame(
     _fill(peer, rest, deadline)
     header_bytes, body_bytes = _PREFIX.unpack(prefix)
     if header_bytes > MAX_HEADER_BYTES or body_bytes > max_body_bytes:
-        raise errors.FormatError(
+        raise FormatError(
             f"A frame is past the limit of {MAX_HEADER_BYTES:,} bytes of header "
             f"and {max_body_bytes:,} of body."
         )

@@ -4,7 +4,8 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,13 +85,39 @@ _accesses: "weakref.WeakKeyDictionary[EnclaveClient, tuple[Hashable, Access]]" =
 _lock = threading.Lock()
 
 
-def shared_client(package: SignedPackage, access: Access) -> EnclaveClient:
-    """One client for each seal and way to it, for as long as a model in this process uses it."""
+@contextmanager
+def shared_client(package: SignedPackage, access: Access) -> Iterator[EnclaveClient]:
+    """One client for each seal and way to it, for as long as a model in this process uses it.
+
+    A child enclave starts beside the block, and the client is connected when the block ends.
+    """
+    client, is_new = _find_or_start(package, access)
+    has_loaded = False
+    try:
+        yield client
+        has_loaded = True
+        client.connect()
+    except BaseException:
+        # A traceback can keep the client alive, and a retry must see the settings as mended.
+        if is_new or has_loaded:
+            _forget(client)
+        raise
+
+
+def _forget(client: EnclaveClient) -> None:
+    with _lock:
+        _accesses.pop(client, None)
+        for key in [key for key, each in _clients.items() if each is client]:
+            del _clients[key]
+
+
+def _find_or_start(package: SignedPackage, access: Access) -> tuple[EnclaveClient, bool]:
     endpoints = tuple(access.remote.endpoints()) if access.remote else ()
     grantor = access.license[1].terms.license_id if access.license else home_folder()
     key = (package.manifest_sha256, endpoints or grantor)
     with _lock:
         client = _clients.get(key)
+        is_new = client is None
         if client is None:
             locator = access.remote or ChildEnclave(package, access.license)
             client = _clients[key] = EnclaveClient(locator)
@@ -99,18 +126,6 @@ def shared_client(package: SignedPackage, access: Access) -> EnclaveClient:
                 warnings.warn(
                     "The enclave is simulated: it protects nothing from its machine's owner.",
                     SemiOpenWarning,
-                    stacklevel=3,
+                    stacklevel=5,
                 )
-        return client
-
-
-def connect_or_forget(client: EnclaveClient) -> None:
-    try:
-        client.connect()
-    except BaseException:
-        # A traceback can keep the client alive, and a retry must see the settings as mended.
-        with _lock:
-            _accesses.pop(client, None)
-            for key in [key for key, each in _clients.items() if each is client]:
-                del _clients[key]
-        raise
+        return client, is_new

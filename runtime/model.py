@@ -15,7 +15,7 @@ from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.manifest import Manifest
 from semiopen.formats.package import open_package
 from semiopen.formats.shard import RESERVED_PREFIX
-from semiopen.runtime.access import Access, connect_or_forget, shared_client
+from semiopen.runtime.access import Access, shared_client
 from semiopen.runtime.adapters import AdapterGuard
 from semiopen.runtime.enclave.torch_engine.anatomy import build_config, causal_lm_class, find_stack
 from semiopen.runtime.hub import HUB_OPTIONS, package_folder
@@ -105,14 +105,14 @@ class SemiOpenModel:
         derived = open_derived(package)
         if derived:
             require_allowed(derived, allow_derived)
-        (derived or package).require_intact()
         if signer == "unchecked" and not access.names_signer:
             warnings.warn(unchecked_signer(package), SemiOpenWarning, stacklevel=2)
 
-        client = shared_client(package, access)
-        origin = Origin(package, derived)
-        model, loading_info = _load_open_layers(origin, derived, hf_options)
-        connect_or_forget(client)
+        # An enclave authenticates all that it reads, so it may start while the files are hashed.
+        with shared_client(package, access) as client:
+            (derived or package).require_intact()
+            origin = Origin(package, derived)
+            model, loading_info = _load_open_layers(origin, derived, hf_options)
         model._stitch.boundary = client
         model._stitch.package_id = package.manifest.package_id
         if store is not None:

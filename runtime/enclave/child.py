@@ -13,11 +13,12 @@ from pydantic import Field
 
 from semiopen.formats.documents import Base64, Count, Record, Sha256
 from semiopen.formats.errors import EnclaveError, IntegrityError, LicenseError, SemiOpenError
-from semiopen.formats.frames import Problem, Reply
+from semiopen.formats.frames import Reply
 from semiopen.formats.hardening import forbid_memory_dumps
 from semiopen.formats.license import read_license
 from semiopen.formats.manifest import MANIFEST_FILE
 from semiopen.formats.package import open_package
+from semiopen.formats.problems import Problem
 from semiopen.formats.signing import PublicKey
 from semiopen.runtime.enclave.attesters import SimulatedAttester
 from semiopen.runtime.enclave.grant_sources import GrantSource, HttpGrantSource, LocalGrantSource

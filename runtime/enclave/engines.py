@@ -38,7 +38,7 @@ def open_engine(unsealed: Mapping[str, PlainTensor], depth: int) -> Engine:
     try:
         from semiopen.runtime.enclave.torch_engine.bottom import TorchEngine
 
-        return TorchEngine(unsealed, depth)
+        return TorchEngine(unsealed, depth, sets_threads=True)
     finally:
         gc.enable()
 

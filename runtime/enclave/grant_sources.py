@@ -15,8 +15,8 @@ from typing import IO, Protocol, cast
 from semiopen.formats.documents import parse_json_object
 from semiopen.formats.errors import GrantError, LicenseError, SemiOpenError
 from semiopen.formats.files import StrPath, read_carried, write_private
-from semiopen.formats.frames import Problem
 from semiopen.formats.license import Broker, read_license
+from semiopen.formats.problems import Problem
 from semiopen.formats.release import MAX_MESSAGE_BYTES, Challenge
 
 _log = logging.getLogger("semiopen.enclave")

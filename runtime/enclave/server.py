@@ -14,13 +14,13 @@ from semiopen.formats.frames import (
     PROTOCOL_VERSION,
     Hello,
     Login,
-    Problem,
     Reply,
     Status,
     Step,
     receive_frame,
     send_frame,
 )
+from semiopen.formats.problems import Problem
 from semiopen.runtime.enclave.key_request import Identity
 from semiopen.runtime.enclave.leasing import Leasing
 from semiopen.runtime.enclave.session import Session, Workshop

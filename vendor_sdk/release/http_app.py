@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from semiopen.formats.documents import Count, OpenRecord, Record
 from semiopen.formats.errors import FormatError, KeyStoreError, LicenseError, SemiOpenError
-from semiopen.formats.frames import Problem
+from semiopen.formats.problems import Problem
 from semiopen.formats.release import MAX_MESSAGE_BYTES, Request, Statement
 from semiopen.runtime.enclave.limits import RateLimit
 from semiopen.vendor_sdk.release.granter import Granter

@@ -6,7 +6,7 @@ import time
 from typing import BinaryIO
 
 from semiopen.formats.errors import KeyStoreError, SemiOpenError
-from semiopen.formats.frames import Problem
+from semiopen.formats.problems import Problem
 from semiopen.formats.release import (
     MAX_MESSAGE_BYTES,
     SIMULATED,

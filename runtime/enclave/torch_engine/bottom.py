@@ -23,6 +23,10 @@ from semiopen.runtime.enclave.torch_engine.anatomy import (
 )
 from semiopen.runtime.enclave.torch_engine.skeleton import Skeleton, view_as_tensor
 
+# Below this many multiplications a layer, waking a second thread costs more than it saves, and
+# that thread then holds up a client on the same cores.
+_ONE_THREAD_PRODUCTS = 32_000_000
+
 
 @dataclass(frozen=True, repr=False)
 class _KeysAndValues:
@@ -60,7 +64,10 @@ class TorchEngine:
     name = "torch"
     merges_calls = False  # In some families padding would change the positions or their scaling.
 
-    def __init__(self, unsealed: Mapping[str, PlainTensor], depth: int) -> None:
+    def __init__(
+        self, unsealed: Mapping[str, PlainTensor], depth: int, *, sets_threads: bool = False
+    ) -> None:
+        """`sets_threads` is for a process that does nothing else with torch."""
         self._config = build_config(json.loads(bytes(unsealed[CONFIG_ENTRY].data)))
         self._windows = attention_windows(self._config, depth)
         self._weights = {
@@ -73,6 +80,9 @@ class TorchEngine:
             for name, tensor in unsealed.items()
             if not name.startswith(RESERVED_PREFIX)
         )
+        in_layers = (t for name, t in self._weights.items() if STEM_PREFIX + name not in unsealed)
+        self._layer_values = sum(tensor.numel() for tensor in in_layers) // depth
+        self._most_threads = torch.get_num_threads() if sets_threads else None
         self._has_fused_attention = causal_lm_class(self._config)._supports_sdpa
         self._skeletons: dict[str, Skeleton] = {}
         self.width: int = self._config.hidden_size
@@ -106,6 +116,7 @@ class TorchEngine:
         return int(step.batch * (activations + cache + per_pair * step.length * step.total_length))
 
     def run(self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool) -> Result:
+        self._fit_threads(tokens)
         held, _, lowered = dtype.partition("/")
         autocast = torch.autocast("cpu", getattr(torch, lowered, None), enabled=bool(lowered))
         owner = self._skeleton(held).stack.owner
@@ -139,6 +150,12 @@ class TorchEngine:
         self._weights.clear()
         self._skeletons.clear()
         gc.collect()
+
+    def _fit_threads(self, tokens: Tokens) -> None:
+        if self._most_threads is not None:
+            is_small = tokens.ids.size * self._layer_values < _ONE_THREAD_PRODUCTS
+            if (threads := 1 if is_small else self._most_threads) != torch.get_num_threads():
+                torch.set_num_threads(threads)
 
     def _skeleton(self, dtype: str) -> Skeleton:
         if dtype not in self._skeletons:
