@@ -26,7 +26,6 @@ def open_engine(unsealed: Mapping[str, PlainTensor], depth: int) -> Engine:
     if not _is_installed(needed := "onnxruntime" if name == "onnx" else "torch"):
         raise EnclaveError(f"The {name} engine needs {needed}.", f"Run `pip install {needed}`.")
     if name == "onnx":
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         from semiopen.runtime.enclave.onnx_engine.bottom import OnnxEngine
 
         return OnnxEngine(unsealed)

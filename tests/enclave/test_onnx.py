@@ -28,7 +28,7 @@ from support.tiny import generated, prompts, save_model
 
 def opened(package):
     manifest = semiopen.inspect(package)
-    key = semiopen.KeyStore()._seal(manifest.seal_id)[1]
+    key = semiopen.KeyStore()._keyring.seal(manifest.seal_id)[1]
     seal = Seal(manifest.package_id, manifest.seal_id, manifest.shard_header_sha256, key)
     return unseal(package / "sealed.safetensors", seal)
 
@@ -49,6 +49,15 @@ def test_the_graph_is_sealed_and_holds_no_weight_or_path(onnx_package, package):
     )
 
 
+def run_in(folder, script, *arguments):
+    """In a new process, whose home and temporary files are in a new folder."""
+    folder.mkdir()
+    places = dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(folder))
+    usual = {name: value for name, value in os.environ.items() if not name.startswith("ORT_")}
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.check_output(command, cwd=folder, env=usual | places, timeout=120)
+
+
 def test_the_enclave_imports_no_torch_and_writes_no_file(onnx_package, stock, tmp_path):
     script = """
 import json, sys, threading, time, numpy as np, pathlib, semiopen
@@ -64,16 +73,17 @@ _, output = connect_to_first(_endpoints(sys.argv[2])).step(*step, 1 << 20)
 print(json.dumps([np.frombuffer(output, "f4").tolist(), list(sys.modules)]))
 """
     empty = tmp_path / "empty"
-    empty.mkdir()
-    places = dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(empty))
-    command = [sys.executable, "-c", script, onnx_package, tmp_path / "enclave.json"]
-    printed = subprocess.check_output(command, cwd=empty, env=os.environ | places, timeout=120)
-    values, modules = json.loads(printed)
+    values, modules = json.loads(run_in(empty, script, onnx_package, tmp_path / "enclave.json"))
     expected = stock(torch.tensor([[5, 6]]), output_hidden_states=True).hidden_states[2]
     torch.testing.assert_close(torch.tensor(values), expected.flatten())
     assert "onnxruntime" in modules
     assert not {"torch", "transformers", "onnx"} & set(modules)
     assert not any(empty.iterdir())
+
+
+def test_packing_starts_no_telemetry(tmp_path):
+    run_in(tmp_path / "empty", "import semiopen.vendor_sdk.onnx_graph.check")
+    assert not list(tmp_path.rglob(".onnxruntime"))  # Where it would keep its device id.
 
 
 def test_the_torch_engine_can_be_asked_for(source, stock, tmp_path, package_copy, monkeypatch):
