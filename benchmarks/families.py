@@ -77,7 +77,7 @@ def outcome(family: str, folder: Path) -> str:
         return f"refused: {error.message}"
     # The real loader and engine, but in one process: a child for each would take most of the time.
     manifest = result.manifest
-    key = semiopen.KeyStore()._seal(manifest.seal_id)[1]
+    key = semiopen.KeyStore()._keyring.seal(manifest.seal_id)[1]
     seal = Seal(manifest.package_id, manifest.seal_id, manifest.shard_header_sha256, key)
     model, _ = _load_open_layers(open_package(result.output), {})
     model._stitch.boundary = InProcessEnclave(unseal(result.output / SHARD_FILE, seal), 2)

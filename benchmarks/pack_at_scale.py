@@ -56,7 +56,8 @@ def pack(source: Path, *options: object) -> tuple[float, float, int]:
     output = source.parent / "package"
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
-    seconds, gib, text = measure("-m", "semiopen", "pack", source, "-o", output, "--json", *options)
+    command = ("-m", "semiopen", "pack", source, "-o", output, "--json", "--allow-fewer-layers")
+    seconds, gib, text = measure(*command, *options)
     return seconds, gib, json.loads(text)["layers"]
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
-from semiopen.formats.documents import Base64, Document, RandomId
+from semiopen.formats.documents import Base64, Document, Label, RandomId
 from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.files import StrPath, read_carried
 from semiopen.formats.release import TeeKind
@@ -23,6 +23,9 @@ class ConnectionFile(Document):
     addresses: Annotated[list[str], Field(min_length=1, max_length=64)]
     access_token: Annotated[str, Field(min_length=32, max_length=256, repr=False)]
     root_key: Base64
+    name: Label
+    version: Label
+    hub_revision: Label | None
     package_id: RandomId
     seal_id: RandomId
     license_id: RandomId | None

@@ -18,17 +18,20 @@ from semiopen.formats.package import (
     CONFIG_FILE,
     DERIVED_FILE,
     INDEX_FILE,
+    LOADER_WOULD_READ,
     MAX_METADATA_BYTES,
     STUB_FILE,
+    TOKENIZER_SETTINGS,
     SignedPackage,
     changed_files,
     is_tokenizer_file,
     loadable_files,
 )
-from semiopen.formats.tensor_files import tensor_sha256, tensors_in
+from semiopen.formats.tensor_files import TensorSource, encode_header, tensor_sha256, tensors_in
 
 STEM_FILE = "model-stem.safetensors"
 VENDOR_FILES = (MANIFEST_FILE, SHARD_FILE, STUB_FILE)  # Signed, and copied unchanged.
+RESTORE_AS_SAVED = "Restore the folder as save_pretrained wrote it."
 
 OWN_FILE = re.compile(
     r"^((generation_)?config\.json|model\.safetensors\.index\.json"
@@ -36,7 +39,6 @@ OWN_FILE = re.compile(
 )
 
 _OwnFile = Annotated[str, StringConstraints(pattern=OWN_FILE.pattern)]
-_TOKENIZER_SETTINGS = "tokenizer_config.json"
 _NAMES_CODE = re.compile("architectures|auto_map|.*(attn|experts)_implementation.*")
 # People keep their own settings, such as run_config.json, beside a fine-tune.
 _USERS_CONFIG = re.compile(
@@ -59,55 +61,58 @@ class DerivedPackage:
     derivation: Derivation
     sha256: str  # Of DERIVED_FILE, and so of every file that it lists.
 
-    @property
-    def was_saved_here(self) -> bool:
-        return _record_path(self.sha256).is_file()
-
     def file_failures(self) -> list[str]:
-        folder, own = self.signed.folder, self.derivation.files
+        folder = self.signed.folder
         vendors = {name: self.signed.digests.get(name, "") for name in VENDOR_FILES}
-        failures = changed_files(folder, vendors, "signed") + changed_files(folder, own, "saved")
-        failures += [
-            f"{name!r} was not saved with the model, and a loader would read it."
+        return changed_files(folder, vendors, "signed") + self.own_failures(folder)
+
+    def own_failures(self, folder: Path) -> list[str]:
+        """Of all in `folder` but the vendor's files, which a reseal is about to replace."""
+        own = self.derivation.files
+        failures = changed_files(folder, own, "saved") + [
+            f"{name!r} was not saved with the model, and {LOADER_WOULD_READ}"
             for name in model_files(folder)
-            if name not in {DERIVED_FILE, *vendors, *own}
+            if name not in {DERIVED_FILE, *VENDOR_FILES, *own}
         ]
-        return failures or self._departures_from_the_vendors()
+        return failures or self._departures_from_the_vendors(folder)
 
     def require_intact(self) -> None:
         if failures := self.file_failures():
-            raise IntegrityError(
-                f"In {self.signed.folder}: {' '.join(failures)}",
-                "Restore the folder as save_pretrained wrote it.",
-            )
+            raise IntegrityError(f"In {self.signed.folder}: {' '.join(failures)}", RESTORE_AS_SAVED)
 
-    def _departures_from_the_vendors(self) -> list[str]:
+    def _departures_from_the_vendors(self, folder: Path) -> list[str]:
         """Anyone can write a list of hashes, so what must be the vendor's is checked on its own."""
         derivation, manifest = self.derivation, self.signed.manifest
         vendor_config = derivation.vendor_config.encode()
         if derivation.package_id != manifest.package_id:
-            return [f"The weights were tuned on package {derivation.package_id}, not this one."]
+            return [
+                f"The weights were tuned on package {derivation.package_id}, not on "
+                f"{manifest.name} {manifest.version} (package {manifest.package_id})."
+            ]
         if hashlib.sha256(vendor_config).hexdigest() != self.signed.digests[CONFIG_FILE]:
             return [f"{DERIVED_FILE} does not hold the config that the vendor signed."]
         failures = []
-        theirs, ours = parse_json_object(vendor_config, CONFIG_FILE), self._read(CONFIG_FILE)
+        theirs, ours = (
+            parse_json_object(vendor_config, CONFIG_FILE),
+            _read_json(folder / CONFIG_FILE),
+        )
         if any(ours.get(n) != theirs.get(n) for n in filter(_NAMES_CODE.fullmatch, ours | theirs)):
             failures.append(f"{CONFIG_FILE} names other code than the vendor's.")
-        has_settings = (self.signed.folder / _TOKENIZER_SETTINGS).exists()
-        if has_settings and self._read(_TOKENIZER_SETTINGS).get("auto_map"):
-            failures.append(f"{_TOKENIZER_SETTINGS} names code, which a package never holds.")
-        places = self._read(INDEX_FILE).get("weight_map")
+        has_settings = (folder / TOKENIZER_SETTINGS).exists()
+        if has_settings and _read_json(folder / TOKENIZER_SETTINGS).get("auto_map"):
+            failures.append(f"{TOKENIZER_SETTINGS} names code, which a package never holds.")
+        places = _read_json(folder / INDEX_FILE).get("weight_map")
         known = [SHARD_FILE, *(name for name in derivation.files if name.endswith(".safetensors"))]
         if not isinstance(places, dict) or any(place not in known for place in places.values()):
             failures.append(f"{INDEX_FILE} names a file that was not saved with the model.")
         elif SHARD_FILE not in places.values():
             failures.append(f"{INDEX_FILE} leaves out {SHARD_FILE}.")
-        elif not self._stem_is_the_vendors(places):
+        elif not self._stem_is_the_vendors(folder, places):
             failures.append("The input embedding is not the vendor's.")
         return failures
 
-    def _stem_is_the_vendors(self, places: dict[str, str]) -> bool:
-        with open_regular(self.signed.folder / STEM_FILE) as file:
+    def _stem_is_the_vendors(self, folder: Path, places: dict[str, str]) -> bool:
+        with open_regular(folder / STEM_FILE) as file:
             tensors = tensors_in(file.fileno(), STEM_FILE)
             for signed_name, digest in self.signed.manifest.stem_tensors.items():
                 name = self.derivation.stem.get(signed_name, "")
@@ -117,8 +122,18 @@ class DerivedPackage:
                     return False
         return True
 
-    def _read(self, name: str) -> dict[str, object]:
-        return parse_json_object(read_capped(self.signed.folder / name, MAX_METADATA_BYTES), name)
+
+def _read_json(path: Path) -> dict[str, object]:
+    return parse_json_object(read_capped(path, MAX_METADATA_BYTES), path.name)
+
+
+def write_stem(path: Path, vendors: dict[str, TensorSource]) -> None:
+    """The vendor's own bytes, whatever dtype the model is held in."""
+    specs = [source.spec.model_copy(update={"name": name}) for name, source in vendors.items()]
+    with path.open("xb") as file:
+        file.write(encode_header(specs, {"format": "pt"}))
+        for source in vendors.values():
+            file.writelines(source.pieces())
 
 
 def model_files(folder: Path) -> list[str]:
@@ -134,9 +149,14 @@ def model_files(folder: Path) -> list[str]:
 
 def open_derived(signed: SignedPackage) -> DerivedPackage | None:
     """None for a vendor's own package."""
-    path = signed.folder / DERIVED_FILE
-    if not os.path.lexists(path):
+    if not os.path.lexists(signed.folder / DERIVED_FILE):
         return None
+    return DerivedPackage(signed, *read_derivation(signed.folder))
+
+
+def read_derivation(folder: Path) -> tuple[Derivation, str]:
+    """With the digest of its file."""
+    path = folder / DERIVED_FILE
     if not path.is_file():
         raise FormatError(f"{path} is not a regular file.")
     data = read_capped(path, MAX_METADATA_BYTES)
@@ -144,7 +164,7 @@ def open_derived(signed: SignedPackage) -> DerivedPackage | None:
     for name in (CONFIG_FILE, INDEX_FILE, STEM_FILE):
         if name not in derivation.files:
             raise FormatError(f"{DERIVED_FILE} does not cover {name}.")
-    return DerivedPackage(signed, derivation, hashlib.sha256(data).hexdigest())
+    return derivation, hashlib.sha256(data).hexdigest()
 
 
 def record_saving(derived_file: bytes) -> None:
@@ -153,6 +173,10 @@ def record_saving(derived_file: bytes) -> None:
     for folder in (home_folder(), path.parent):
         folder.mkdir(0o700, parents=True, exist_ok=True)
     write_private(path, b"")
+
+
+def was_saved_here(sha256: str) -> bool:
+    return _record_path(sha256).is_file()
 
 
 def _record_path(sha256: str) -> Path:

@@ -48,6 +48,17 @@ class SignerError(SemiOpenError):
     """The signer is not the expected one."""
 
 
+class WrongPackageError(SemiOpenError):
+    """A licence, enclave, fine-tune or adapter belongs to another package or seal."""
+
+    seal_ids: tuple[str, ...] = ()  # The seals that a licence or an enclave would accept.
+    revision: str | None = None  # A hub revision that holds one of them, if that is known.
+
+
+class ProtocolError(SemiOpenError):
+    """A client, enclave or broker is too old for its peer. The hint names the one to upgrade."""
+
+
 class KeyStoreError(SemiOpenError):
     """The vendor's key store cannot be opened or changed."""
 

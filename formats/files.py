@@ -7,7 +7,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from semiopen.formats.errors import FormatError, SourceError
+from semiopen.formats.errors import FormatError, SemiOpenError, SourceError
 
 StrPath = str | os.PathLike[str]
 
@@ -15,6 +15,14 @@ StrPath = str | os.PathLike[str]
 def user_path(path: StrPath) -> Path:
     """With `~` expanded. Path.expanduser would raise for a name such as `~draft`."""
     return Path(os.path.expanduser(path))
+
+
+def new_file(path: StrPath, error: type[SemiOpenError]) -> Path:
+    """A name that is free, checked before work that could not be taken back."""
+    chosen = user_path(path)
+    if chosen.exists() or not chosen.parent.is_dir():
+        raise error(f"{chosen} exists, or its folder does not.", "Choose a new file name.")
+    return chosen
 
 
 def open_regular(path: Path) -> io.BufferedReader:
@@ -74,11 +82,22 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def rewrite(path: Path, data: bytes) -> None:
+    """As `write_private`, but with the mode of the file that it replaces."""
+    _write_whole(path, data, True, stat.S_IMODE(path.stat().st_mode))
+
+
 def write_private(path: Path, data: bytes, *, replace: bool = True) -> None:
     """Write an owner-only file so that a crash leaves all of the old bytes or all of the new."""
+    _write_whole(path, data, replace, 0o600)
+
+
+def _write_whole(path: Path, data: bytes, replace: bool, mode: int) -> None:
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
+            if mode != 0o600:
+                os.fchmod(descriptor, mode)
             file.write(data)
             file.flush()
             os.fsync(descriptor)

@@ -9,12 +9,11 @@ import numpy as np
 import numpy.typing as npt
 from pydantic import Field
 
-from semiopen.formats.documents import Count, OpenRecord, RandomId, Record
+from semiopen.formats.documents import Count, Label, OpenRecord, RandomId, Record
 from semiopen.formats.errors import FormatError
 from semiopen.formats.problems import Problem
+from semiopen.formats.protocols import Choice, Offer
 from semiopen.formats.release import SignedGrant
-
-PROTOCOL_VERSION = 1
 
 MAX_HEADER_BYTES = 256 << 10
 MAX_BATCH = 4096
@@ -40,15 +39,13 @@ _PREFIX = struct.Struct(">IQ")
 _Row = Annotated[int, Field(ge=0, lt=MAX_BATCH)]
 
 
-class Hello(OpenRecord):
+class Hello(Offer):
     """The enclave speaks first, so that a client can check it before revealing anything."""
 
-    protocols: list[Count]
     granted: SignedGrant
 
 
-class Login(OpenRecord):
-    protocol: Count
+class Login(Choice):
     access_token: Annotated[str, Field(max_length=256, repr=False)]
 
 
@@ -80,6 +77,8 @@ class Step(Record):
 class Status(OpenRecord):
     """An enclave's state. The figures of its lease and licence are None if it has no licence."""
 
+    name: Label
+    version: Label
     package_id: RandomId
     seal_id: RandomId
     tee: str

@@ -3,6 +3,7 @@
 docs/attestation.md specifies both. Licences that embed a policy must stay readable for ever.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Self
 
 from pydantic import Field, StringConstraints, model_validator
@@ -47,6 +48,45 @@ class HardwarePolicy(Record):
     tcb_floors: dict[Name, Tcb] = Field(default_factory=dict)  # By product. Empty sets no floor.
     vmpl: Annotated[int, Field(ge=0, le=3)] = 0
     tdx_statuses: list[Name] = Field(default_factory=lambda: [UP_TO_DATE])
+
+    def vmpl_failures(self, vmpl: int | None) -> list[str]:
+        if vmpl == self.vmpl:
+            return []
+        return [f"The report's VMPL is {'unknown' if vmpl is None else vmpl}, not {self.vmpl}."]
+
+    def measurement_failures(self, measurement: str | None) -> list[str]:
+        if measurement is None:
+            return ["The evidence gives no measurement."]
+        if measurement not in self.measurements:
+            return [f"The measurement {measurement} is not one that the licence lists."]
+        return []
+
+    def chip_failures(self, chip_id: str | None) -> list[str]:
+        if not self.chip_ids:
+            return []
+        if chip_id is None or is_masked(chip_id):
+            return ["The evidence does not show its chip id, and the licence lists chips."]
+        if chip_id not in self.chip_ids:
+            return [f"The chip {chip_id} is not one that the licence lists."]
+        return []
+
+    def floor_failures(self, product: str | None, tcbs: Mapping[str, Tcb | None]) -> list[str]:
+        """`tcbs` are by the word that a failure uses for each."""
+        if not self.tcb_floors:
+            return []
+        if product is None or product not in self.tcb_floors:
+            return [f"The licence sets TCB floors, but none for {product or 'an unknown product'}."]
+        failures = []
+        for which, tcb in tcbs.items():
+            for part, floor in self.tcb_floors[product].items():
+                level = (tcb or {}).get(part)
+                if level is None:
+                    failures.append(f"The {which} TCB has no part named {part}.")
+                elif level < floor:
+                    failures.append(
+                        f"The {which} TCB has {part}={level}, below the floor of {floor}."
+                    )
+        return failures
 
 
 class Machine(Document):

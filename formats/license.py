@@ -7,10 +7,10 @@ from typing import Annotated, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from semiopen.formats.documents import Base64, Count, Document, Label, RandomId, Record
-from semiopen.formats.errors import FormatError, LicenseError
+from semiopen.formats.errors import FormatError
 from semiopen.formats.files import StrPath, read_carried
 from semiopen.formats.hardware import HARDWARE_KINDS, HardwarePolicy
-from semiopen.formats.package import SignedPackage
+from semiopen.formats.package import SignedPackage, Wanted
 from semiopen.formats.release import SIMULATED, TeeKind
 from semiopen.formats.signing import Envelope, PublicKey, SigningKey
 
@@ -40,6 +40,7 @@ class Terms(Document):
     seal_ids: Annotated[list[RandomId], Field(min_length=1, max_length=1000)]
     name: Label
     version: Label
+    hub_revision: Label | None  # Where the newest seal was pushed, if the issuer knew.
     holder_key: Base64
     issued_at: Count
     expires: Annotated[int, Field(ge=0, lt=253_402_300_800)]  # Before the year 10000.
@@ -86,15 +87,20 @@ class License:
     holder: SigningKey
     nonces: list[str]
 
+    def broker_at(self, url: str | None) -> Broker | None:
+        """The terms' broker, or one at another address with the same certificate."""
+        if url is None:
+            return self.terms.broker
+        certificate = self.terms.broker.certificate if self.terms.broker else None
+        return Broker.from_fields({"url": url, "certificate": certificate}, "The broker's address")
+
     def require_covers(self, package: SignedPackage) -> None:
         package.require_signer(self.root, "the licence's root key")
-        manifest, terms = package.manifest, self.terms
-        if manifest.package_id != terms.package_id or manifest.seal_id not in terms.seal_ids:
-            raise LicenseError(
-                f"The licence is for {terms.name} {terms.version} (package {terms.package_id}), "
-                f"not this seal of {manifest.name} {manifest.version} ({manifest.package_id}).",
-                "Use the package that the licence was issued for, or ask for a new licence.",
-            )
+        terms = self.terms
+        wanted = Wanted(
+            terms.name, terms.version, terms.package_id, tuple(terms.seal_ids), terms.hub_revision
+        )
+        package.require_seal(wanted, "The licence is for")
 
 
 def read_license(path: StrPath) -> License:

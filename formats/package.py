@@ -7,17 +7,27 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from semiopen.formats.errors import FormatError, IntegrityError, SignerError, SourceError
+from semiopen.formats.errors import (
+    FormatError,
+    IntegrityError,
+    SignerError,
+    SourceError,
+    WrongPackageError,
+)
 from semiopen.formats.files import read_capped, sha256_file
 from semiopen.formats.manifest import MANIFEST_FILE, SHARD_FILE, Manifest
 from semiopen.formats.oms import SIGNATURE_FILE, signed_digests
 from semiopen.formats.signing import PublicKey
 
 CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
+TOKENIZER_SETTINGS = "tokenizer_config.json"
 INDEX_FILE = "model.safetensors.index.json"
 STUB_FILE = "modeling_semiopen.py"
 DERIVED_FILE = "semiopen-derived.json"
+RESEAL_FOLDER = ".semiopen-reseal"  # There only while a new seal's files are being moved in.
 FETCH_AGAIN = "Fetch the package again from the vendor."
+LOADER_WOULD_READ = "a loader would read it."
 MAX_METADATA_BYTES = 16 << 20
 TOKENIZER_PATTERNS = (
     "tokenizer.json",
@@ -53,6 +63,22 @@ _LOADER_FILE = re.compile(
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """The package that a licence or an enclave goes with."""
+
+    name: str
+    version: str
+    package_id: str
+    seal_ids: tuple[str, ...]
+    revision: str | None
+
+
+def pinning_hint(revision: str | None) -> str:
+    pin = f"Pin revision {revision!r}" if revision else "Pin the revision that holds the former"
+    return f"{pin}, with revision= or --revision, or ask the vendor for a licence for this one."
+
+
+@dataclass(frozen=True)
 class SignedPackage:
     """A folder whose manifest is signed by the root key it names. Other files are not yet read."""
 
@@ -73,10 +99,30 @@ class SignedPackage:
                 "Check that both came from the same vendor.",
             )
 
+    def require_seal(self, wanted: Wanted, whose: str) -> None:
+        """`whose` opens the message, as in "The licence is for"."""
+        own = self.manifest
+        if own.package_id != wanted.package_id:
+            message = (
+                f"{whose} {wanted.name} {wanted.version} (package {wanted.package_id}), "
+                f"but this is {own.name} {own.version} (package {own.package_id})."
+            )
+        elif own.seal_id not in wanted.seal_ids:
+            message = (
+                f"{whose} {wanted.name} {wanted.version} under seal {wanted.seal_ids[-1]}, "
+                f"but this is {own.name} {own.version} under seal {own.seal_id}. "
+                "`semiopen reseal` moves a fine-tune between the two."
+            )
+        else:
+            return
+        error = WrongPackageError(message, pinning_hint(wanted.revision))
+        error.seal_ids, error.revision = wanted.seal_ids, wanted.revision
+        raise error
+
     def file_failures(self) -> list[str]:
         """One sentence for each file that is missing, changed, or unsigned yet loadable."""
         return changed_files(self.folder, self.digests, "signed") + [
-            f"{name!r} is not signed, and a loader would read it."
+            f"{name!r} is not signed, and {LOADER_WOULD_READ}"
             for name in loadable_files(self.folder)
             if name not in self.digests
         ]
@@ -128,6 +174,11 @@ def loader_would_read(name: str) -> bool:
 
 
 def open_package(folder: Path) -> SignedPackage:
+    if (folder / RESEAL_FOLDER).exists():
+        raise IntegrityError(
+            f"{folder} is part of the way through a reseal. Its weights are whole.",
+            "Run `semiopen reseal` on it again.",
+        )
     if not (folder / MANIFEST_FILE).exists():
         raise SourceError(
             f"{folder} is not a semiopen package: it has no {MANIFEST_FILE}.",

@@ -14,6 +14,8 @@ _ERROR_CODES: dict[str, type[errors.SemiOpenError]] = {
     "integrity": errors.IntegrityError,
     "signer": errors.SignerError,
     "grant": errors.GrantError,
+    "protocol": errors.ProtocolError,
+    "wrong_package": errors.WrongPackageError,
     "license": errors.LicenseError,
     "source": errors.SourceError,
     "unsupported_model": errors.UnsupportedModelError,

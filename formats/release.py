@@ -5,17 +5,19 @@ docs/protocol.md specifies them. The same bytes travel over any grant source.
 
 import enum
 import hashlib
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 from cryptography.hazmat.primitives import hpke
 from pydantic import ConfigDict, Field, StringConstraints
 
 from semiopen.formats.documents import Base64, Count, Document, OpenRecord, RandomId, Record, Sha256
 from semiopen.formats.errors import GrantError
+from semiopen.formats.protocols import RELEASE_PROTOCOLS, Choice, agree
 from semiopen.formats.signing import Envelope, PublicKey
 
 SIMULATED = "simulated"
 MAX_MESSAGE_BYTES = 256 << 10
+MAX_TRANSIT_SECONDS = 30 * 86_400  # For an answer that is carried by hand.
 KEY_WRAPPING = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 TeeKind = Annotated[str, StringConstraints(pattern=r"^[a-z0-9-]{1,32}$")]
@@ -39,6 +41,7 @@ class Check(enum.IntEnum):
     TCB = 13
     ALLOWANCE = 14
     RUNNING = 15
+    RETIREMENT = 16
 
 
 class Challenge(Document):
@@ -46,6 +49,7 @@ class Challenge(Document):
     model_config = ConfigDict(extra="ignore")
 
     nonce: RandomId
+    protocols: list[Count] = Field(default_factory=lambda: [*RELEASE_PROTOCOLS])
 
 
 class Claims(Record):
@@ -107,10 +111,18 @@ class HolderProof(Document):
 class Request(Document):
     FORMAT = "semiopen.request"
 
+    protocol: Count
     claims: Claims
     evidence: Evidence
     terms: Envelope | None = None
     holder_proof: Envelope | None = None
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any], what: str) -> Self:
+        if fields.get("format") == cls.FORMAT:
+            spoken = Choice.from_fields(fields, what).protocol
+            agree("broker", RELEASE_PROTOCOLS, "enclave", [spoken])
+        return super().from_fields(fields, what)
 
 
 class Usage(Document):
@@ -205,6 +217,29 @@ class Answer(Document):
 
     granted: SignedGrant | None = None
     failures: list[Failure] = Field(default_factory=list)
+
+
+class Inquiry(Document):
+    """Signed by a licence's holder key: would this licence be granted this seal?"""
+
+    FORMAT = "semiopen.inquiry"
+
+    nonce: RandomId
+    license_sha256: Sha256
+    seal_id: RandomId
+
+
+class Standing(Document):
+    """The reply to an inquiry. It is unsigned, so it only informs."""
+
+    FORMAT = "semiopen.standing"
+    model_config = ConfigDict(extra="ignore")
+
+    failures: list[Failure]
+    time: Count  # By the broker's clock.
+    expires: Annotated[Count, Field(lt=253_402_300_800)] | None = None
+    tokens: Count | None = None
+    tokens_left: Count | None = None
 
 
 class RefusalError(GrantError):

@@ -6,9 +6,10 @@ import os
 import secrets
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,8 @@ from semiopen.formats.tensor_files import (
 RESERVED_PREFIX = "__semiopen__."
 CONFIG_ENTRY = RESERVED_PREFIX + "config"
 STEM_PREFIX = RESERVED_PREFIX + "stem."
+# Names an empty entry after the package's id, for loaders that pass on only tensors.
+PACKAGE_PREFIX = RESERVED_PREFIX + "package."
 
 _CHUNK_BYTES = 1 << 20
 _TAG_BYTES = 16
@@ -105,31 +108,68 @@ def _seal(
     return Seal(package_id, seal_id, hashlib.sha256(header).hexdigest(), key)
 
 
+def seal_again(path: Path, old: Seal, new_path: Path) -> Seal:
+    """Copy a shard under a new key. Each thread holds one chunk in the clear, in memory."""
+    with open_regular(path) as file:
+        shard = _Reader(file.fileno(), old, path.name)
+        places = {(chunk.tensor, chunk.plain_offset): chunk for chunk in shard.chunks()}
+
+        def read(tensor: int, into: memoryview, offset: int) -> None:
+            shard.decrypt([places[tensor, offset]], lambda _: into)  # `seal` reads whole chunks.
+
+        tensors = [TensorSource(spec, partial(read, n)) for n, spec in enumerate(shard.specs)]
+        return seal(new_path, tensors, old.package_id)
+
+
 def unseal(path: Path, seal: Seal) -> dict[str, PlainTensor]:
     """Decrypt a whole shard. Each byte is read once, and nothing is returned unless all pass."""
     with open_regular(path) as file:
-        header = read_header_bytes(file.fileno(), path.name)
-        specs = _checked_specs(header, os.fstat(file.fileno()).st_size, seal, path.name)
+        shard = _Reader(file.fileno(), seal, path.name)
         # The sizes are signed and add up to the file's own, which bounds these allocations.
-        outputs = [_allocate(spec.nbytes) for spec in specs]
+        outputs = [_allocate(spec.nbytes) for spec in shard.specs]
 
-        def decrypt(chunks: Iterator[_Chunk]) -> None:
-            cipher = AESGCM(seal.key)
-            sealed_buffer = _allocate_sealed_chunk()
-            for chunk in chunks:
-                sealed = sealed_buffer[: chunk.plain_bytes + _TAG_BYTES]
-                plain = outputs[chunk.tensor][chunk.plain_offset :][: chunk.plain_bytes]
-                read_at(file.fileno(), sealed, chunk.file_offset, path.name)
-                try:
-                    cipher.decrypt_into(chunk.nonce, sealed, chunk.associated_data, plain)
-                except InvalidTag:
-                    raise IntegrityError(
-                        f"{path.name} failed authentication: it was changed, or the key is wrong.",
-                        "Fetch the package again.",
-                    ) from None
+        def place(chunk: _Chunk) -> memoryview:
+            return outputs[chunk.tensor][chunk.plain_offset :]
 
-        _in_threads(decrypt, _chunks(header, specs))
-    return {spec.name: PlainTensor(spec, data) for spec, data in zip(specs, outputs, strict=True)}
+        _in_threads(lambda chunks: shard.decrypt(chunks, place), shard.chunks())
+    return {s.name: PlainTensor(s, data) for s, data in zip(shard.specs, outputs, strict=True)}
+
+
+def authenticate(path: Path, seal: Seal) -> None:
+    """Raise unless `unseal` would succeed, without the memory to hold the result."""
+    with open_regular(path) as file:
+        shard = _Reader(file.fileno(), seal, path.name)
+
+        def discard(chunks: Iterator[_Chunk]) -> None:
+            scratch = _allocate(_CHUNK_BYTES)
+            shard.decrypt(chunks, lambda _: scratch)
+
+        _in_threads(discard, shard.chunks())
+
+
+class _Reader:
+    def __init__(self, descriptor: int, seal: Seal, what: str) -> None:
+        self._descriptor, self._key, self._what = descriptor, seal.key, what
+        self._header = read_header_bytes(descriptor, what)
+        self.specs = _checked_specs(self._header, os.fstat(descriptor).st_size, seal, what)
+
+    def chunks(self) -> Iterator[_Chunk]:
+        return _chunks(self._header, self.specs)
+
+    def decrypt(self, chunks: Iterable[_Chunk], place: Callable[[_Chunk], memoryview]) -> None:
+        """Each chunk into the start of its `place`. Safe across threads."""
+        cipher, sealed_buffer = AESGCM(self._key), _allocate_sealed_chunk()
+        for chunk in chunks:
+            sealed = sealed_buffer[: chunk.plain_bytes + _TAG_BYTES]
+            plain = place(chunk)[: chunk.plain_bytes]
+            read_at(self._descriptor, sealed, chunk.file_offset, self._what)
+            try:
+                cipher.decrypt_into(chunk.nonce, sealed, chunk.associated_data, plain)
+            except InvalidTag:
+                raise IntegrityError(
+                    f"{self._what} failed authentication: it was changed, or the key is wrong.",
+                    "Fetch the package again.",
+                ) from None
 
 
 def _checked_specs(header: bytes, file_size: int, seal: Seal, what: str) -> list[TensorSpec]:

@@ -15,9 +15,18 @@ from semiopen.formats.home import home_folder
 from semiopen.formats.license import License, read_license
 from semiopen.formats.package import SignedPackage
 from semiopen.formats.release import SIMULATED
+from semiopen.runtime.arguments import as_list
 from semiopen.runtime.child_enclave import ChildEnclave
 from semiopen.runtime.client import EnclaveClient
 from semiopen.runtime.remote_enclave import RemoteEnclaves
+
+
+def connection_files(enclave: StrPath | Sequence[StrPath] | None) -> list[Path]:
+    in_environment = os.environ.get("SEMIOPEN_ENCLAVE", "").split(os.pathsep)
+    files: list[StrPath] = as_list(in_environment if enclave is None else enclave)
+    if enclave is not None and not (files and all(files)):
+        raise SemiOpenError("enclave is empty.", "Give a connection file, or None.")
+    return [user_path(file).absolute() for file in files if file]
 
 
 @dataclass(frozen=True)
@@ -34,17 +43,7 @@ class Access:
         enclave: StrPath | Sequence[StrPath] | None,
         license: StrPath | None,
     ) -> "Access":
-        if enclave is None:
-            files: Sequence[StrPath] = os.environ.get("SEMIOPEN_ENCLAVE", "").split(os.pathsep)
-        else:
-            files = (
-                enclave
-                if isinstance(enclave, Sequence) and not isinstance(enclave, str)
-                else [enclave]
-            )
-            if not files or not all(files):
-                raise SemiOpenError("enclave is empty.", "Give a connection file, or None.")
-        paths = [user_path(file).absolute() for file in files if file]
+        paths = connection_files(enclave)
         if license is None:
             license = os.environ.get("SEMIOPEN_LICENSE") or None
         licensed = (

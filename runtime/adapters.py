@@ -9,6 +9,7 @@ from torch import nn
 
 from semiopen.formats.errors import SealedError
 from semiopen.runtime.enclave.torch_engine.anatomy import find_stack
+from semiopen.runtime.provenance import Provenance
 
 _NAMING_SETTINGS = ("target_modules", "target_parameters", "modules_to_save")
 
@@ -21,10 +22,20 @@ class AdapterGuard:
         self._open_layers = range(depth, len(stack.layers))
         # PEFT's own dict, to which it adds later adapters without telling the model.
         self.configs: Mapping[str, Any] = {}
+        self.provenance: Provenance | None = None  # Set once the package's own weights are in.
         stack.owner.register_forward_pre_hook(self._before_forward)
         model.register_load_state_dict_pre_hook(self._before_loading)
+        model.register_state_dict_pre_hook(self._before_saving)
+
+    def attach(self, configs: Mapping[str, Any]) -> None:
+        for config in configs.values():
+            self.check_config(config)
+        self.configs = configs
+        self._before_saving()
 
     def check_config(self, config: Any) -> None:
+        if self.provenance:
+            self.provenance.check_adapter(config)
         if getattr(config, "layer_replication", None):
             raise SealedError("layer_replication cannot be used on a model with sealed layers.")
         layers = getattr(config, "layers_to_transform", None)
@@ -61,12 +72,22 @@ class AdapterGuard:
             self.check_config(config)
 
     def _before_loading(self, model: Any, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+        if self.provenance:
+            self.provenance.check_names(state)
+            for config in self.configs.values():
+                self.provenance.check_adapter(config)
         # A resuming Trainer offers every file in the index, and so the shard's ciphertext.
         self.check_names(
             name.removeprefix(prefix)
             for name, tensor in state.items()
             if name.startswith(prefix) and getattr(tensor, "dtype", None) != torch.uint8
         )
+
+    def _before_saving(self, *_: Any) -> None:
+        """Each time, since adapters come unannounced, and one config may serve several models."""
+        if self.provenance:
+            for config in self.configs.values():
+                self.provenance.mark_when_saved(config)
 
     def _refusal(self, cause: str) -> SealedError:
         first, last = self._open_layers[0], self._open_layers[-1]

@@ -3,12 +3,12 @@
 import hashlib
 import socket
 import ssl
+import time
 from dataclasses import dataclass, field
 
 from semiopen.formats.connection_file import parse_address
 from semiopen.formats.errors import EnclaveError
 from semiopen.formats.frames import (
-    PROTOCOL_VERSION,
     Hello,
     Login,
     Reply,
@@ -16,6 +16,8 @@ from semiopen.formats.frames import (
     receive_frame,
     send_frame,
 )
+from semiopen.formats.protocols import STEP_PROTOCOLS, Offer, agree
+from semiopen.formats.release import MAX_TRANSIT_SECONDS
 from semiopen.formats.signing import PublicKey
 from semiopen.runtime.enclave.sockets import tune
 
@@ -46,9 +48,11 @@ class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self._socket = _open(endpoint.address)
         try:
-            hello = Hello.parse(receive_frame(self._socket, 0, _LOGIN_SECONDS)[0], "The hello")
-            self._check(hello, endpoint.expected)
-            login = Login(protocol=PROTOCOL_VERSION, access_token=endpoint.access_token)
+            hello = receive_frame(self._socket, 0, _LOGIN_SECONDS)[0]
+            offered = Offer.parse(hello, "The hello").protocols
+            self.protocol = agree("client", STEP_PROTOCOLS, "enclave", offered)
+            self._check(Hello.parse(hello, "The hello"), endpoint.expected)
+            login = Login(protocol=self.protocol, access_token=endpoint.access_token)
             send_frame(self._socket, login)
             self.welcome = self._receive(0, _LOGIN_SECONDS)[0]
             if self.welcome.problem:
@@ -70,13 +74,9 @@ class Connection:
         return Reply.parse(header, "The enclave's reply"), body
 
     def _check(self, hello: Hello, expected: Expectation) -> None:
-        if PROTOCOL_VERSION not in hello.protocols:
-            enclave_is_older = max(hello.protocols, default=0) < PROTOCOL_VERSION
-            raise EnclaveError(
-                f"The enclave speaks protocols {hello.protocols}, this client {PROTOCOL_VERSION}.",
-                f"Upgrade semiopen in the {'enclave' if enclave_is_older else 'client'}.",
-            )
-        grant = hello.granted.open(expected.root)
+        # A stolen grant key could backdate its grants, and no honest lease outlives it for longer.
+        not_expired_at = None if expected.license_id is None else time.time() - MAX_TRANSIT_SECONDS
+        grant = hello.granted.open(expected.root, not_expired_at)
         certificate = hashlib.sha256(self._socket.getpeercert(binary_form=True) or b"").hexdigest()
         for name, wanted, given in (
             ("TLS certificate", certificate, grant.tls_certificate_sha256),

@@ -3,26 +3,39 @@
 import contextlib
 import glob
 import re
+import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from semiopen.formats.errors import SemiOpenWarning, SourceError
-from semiopen.formats.files import StrPath, user_path
-from semiopen.formats.manifest import MANIFEST_FILE
+from semiopen.formats.errors import SemiOpenError, SemiOpenWarning, SourceError, WrongPackageError
+from semiopen.formats.files import StrPath, read_capped, user_path
+from semiopen.formats.manifest import MANIFEST_FILE, Manifest
 from semiopen.formats.oms import SIGNATURE_FILE
-from semiopen.formats.package import SignedPackage, loader_would_read, open_package
+from semiopen.formats.package import (
+    MAX_METADATA_BYTES,
+    SignedPackage,
+    loader_would_read,
+    open_package,
+    pinning_hint,
+)
 from semiopen.runtime.hub_access import LOG_IN, HubAccess, client_failures, failed_status, is_outage
 
 HUB_OPTIONS = ("revision", "token", "endpoint", "cache_dir", "local_files_only", "force_download")
 COMMIT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
+_SEARCHED = 30  # Tags, and then commits.
 _REF_NAME = re.compile(r"(?!.*\.\.)[^/\s.][^\s\\~^:?*\[]*(?<![/.])")
 
 
 def is_ref_name(name: str) -> bool:
     return name.isprintable() and _REF_NAME.fullmatch(name) is not None
+
+
+def check_hub_options(options: Mapping[str, Any]) -> None:
+    if unknown := options.keys() - set(HUB_OPTIONS):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 
 
 def local_folder(
@@ -43,19 +56,20 @@ def package_folder(
     subfolder: str = "",
     *,
     whole: bool = True,
+    also: Collection[str] = (),
     before_download: Callable[[SignedPackage], object] = lambda package: None,
 ) -> Path:
     """As `local_folder`, but fetches only the signed files and those that spoil the package.
 
-    Without `whole`, only the manifest and the signature. `before_download` may refuse a hub's
-    package on the strength of those two.
+    Without `whole`, only the manifest, the signature and the files in `also`. `before_download`
+    may refuse a hub's package on the strength of the first two.
     """
     if folder := _existing_folder(source):
         return folder / subfolder
     prefix = f"{subfolder.strip('/')}/" if subfolder else ""
     with _snapshot(str(source), options) as snapshot:
-        names = [MANIFEST_FILE, SIGNATURE_FILE]
-        folder = snapshot.fetch([glob.escape(prefix + name) for name in names]) / prefix
+        names = {MANIFEST_FILE, SIGNATURE_FILE, *also}
+        folder = snapshot.fetch([glob.escape(prefix + name) for name in sorted(names)]) / prefix
         if not (folder / MANIFEST_FILE).exists():
             raise SourceError(
                 f"{source} is not a semiopen package: it has no {prefix}{MANIFEST_FILE}.",
@@ -63,7 +77,12 @@ def package_folder(
             )
         if whole:
             package = open_package(folder)
-            before_download(package)
+            try:
+                before_download(package)
+            except WrongPackageError as error:
+                if revision := snapshot.find_seal(prefix, error.seal_ids):
+                    error.revision, error.hint = revision, pinning_hint(revision)
+                raise
             inside = [n.removeprefix(prefix) for n in snapshot.names if n.startswith(prefix)]
             wanted = {*package.digests, *filter(loader_would_read, inside)}
             snapshot.fetch([glob.escape(prefix + name) for name in sorted(wanted)])
@@ -156,6 +175,36 @@ class _Snapshot:
         if not folder.is_dir():
             folder.mkdir(parents=True, exist_ok=True)  # No file matched.
         return folder
+
+    def find_seal(self, prefix: str, seal_ids: Collection[str]) -> str | None:
+        """A tag, or else a commit, that says it holds one of these. Loading it checks that."""
+        from huggingface_hub import HfApi
+
+        api = HfApi(**self.access.client_options)
+
+        def revisions() -> Iterator[str]:
+            with contextlib.suppress(*client_failures()):
+                yield from [tag.name for tag in api.list_repo_refs(self.repo_id).tags][-_SEARCHED:]
+            with contextlib.suppress(*client_failures()):
+                yield from [c.commit_id for c in api.list_repo_commits(self.repo_id)][:_SEARCHED]
+
+        with tempfile.TemporaryDirectory(prefix="semiopen-") as cache:
+            for revision in filter(
+                is_ref_name, revisions() if seal_ids and not self.offline else ()
+            ):
+                try:
+                    path = api.hf_hub_download(
+                        self.repo_id, prefix + MANIFEST_FILE, revision=revision, cache_dir=cache
+                    )
+                    data = read_capped(Path(path), MAX_METADATA_BYTES)
+                    if Manifest.parse(data, MANIFEST_FILE).seal_id in seal_ids:
+                        return revision
+                except SemiOpenError:
+                    continue
+                except client_failures() as error:
+                    if is_outage(error):
+                        break
+        return None
 
     def remember(self, *, replace: bool = True) -> None:
         """Point the revision at this commit for offline use, now that its files are here."""

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from dataclasses import dataclass
 from pathlib import Path
 
 from cryptography import x509
@@ -16,16 +17,30 @@ _QUOTE_BODY_OFFSETS = {4: 48, 5: 54}  # By version. The body opens with TEE_TCB_
 _PEM_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 # In DER: the OID 1.2.840.113741.1.13.1.1, then an OCTET STRING of 16 bytes.
 _PPID = re.compile(rb"\x06\x0a\x2a\x86\x48\x86\xf8\x4d\x01\x0d\x01\x01\x04\x10(.{16})", re.DOTALL)
+_TDX_MEASUREMENTS = (136, 328, 376, 424)  # MRTD and RTMR 0 to 2, within the body.
+
+
+@dataclass(frozen=True)
+class Platform:
+    """As the report has it, with no signature checked."""
+
+    machine: Machine
+    measurement: str
+    vmpl: int | None
 
 
 def collect_evidence(*, _files: TsmFiles = KERNEL_FILES) -> Machine:
     """This VM's TEE kind, chip id and TCB, for the vendor's `license issue --machine`."""
-    evidence = TsmAttester(_files).attest(secrets.token_bytes(64))
+    return look_at_machine(_files).machine
+
+
+def look_at_machine(files: TsmFiles) -> Platform:
+    evidence = TsmAttester(files).attest(secrets.token_bytes(64))
     describe = _describe_snp if evidence.tee == SEV_SNP else _describe_tdx
     return describe(evidence.report)
 
 
-def _describe_snp(data: bytes) -> Machine:
+def _describe_snp(data: bytes) -> Platform:
     report = SnpReport.parse(data)
     family, model = report.cpu or _cpu_of_this_machine()
     product = product_of_cpu(family, model)
@@ -36,7 +51,8 @@ def _describe_snp(data: bytes) -> Machine:
     reported, launch = (split_tcb(product, tcb) for tcb in (report.reported_tcb, report.launch_tcb))
     # A floor binds both, so only the lower of each part lets this very VM pass.
     tcb = {part: min(level, launch[part]) for part, level in reported.items()}
-    return Machine(tee=SEV_SNP, product=product, chip_id=report.chip_id.hex(), tcb=tcb)
+    machine = Machine(tee=SEV_SNP, product=product, chip_id=report.chip_id.hex(), tcb=tcb)
+    return Platform(machine, report.measurement.hex(), report.vmpl)
 
 
 def _cpu_of_this_machine() -> tuple[int, int]:
@@ -46,13 +62,14 @@ def _cpu_of_this_machine() -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _describe_tdx(quote: bytes) -> Machine:
+def _describe_tdx(quote: bytes) -> Platform:
     version = int.from_bytes(quote[:2], "little")
     if version not in _QUOTE_BODY_OFFSETS:
         raise EnclaveError(f"The TDX quote has version {version}; this semiopen reads 4 and 5.")
-    ppid = _find_ppid(quote)
-    tcb = split_tcb(TDX_PRODUCT, quote[_QUOTE_BODY_OFFSETS[version] :])
-    return Machine(tee=TDX, product=TDX_PRODUCT, chip_id=ppid.hex(), tcb=tcb)
+    ppid, body = _find_ppid(quote), quote[_QUOTE_BODY_OFFSETS[version] :]
+    tcb = split_tcb(TDX_PRODUCT, body)
+    machine = Machine(tee=TDX, product=TDX_PRODUCT, chip_id=ppid.hex(), tcb=tcb)
+    return Platform(machine, ":".join(body[at : at + 48].hex() for at in _TDX_MEASUREMENTS), None)
 
 
 def _find_ppid(quote: bytes) -> bytes:

@@ -13,7 +13,7 @@ from semiopen.formats.derived import DerivedPackage, open_derived
 from semiopen.formats.errors import IntegrityError, SealedError, SemiOpenError, SemiOpenWarning
 from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.manifest import Manifest
-from semiopen.formats.package import open_package
+from semiopen.formats.package import SignedPackage, open_package
 from semiopen.formats.shard import RESERVED_PREFIX
 from semiopen.runtime.access import Access, shared_client
 from semiopen.runtime.adapters import AdapterGuard
@@ -26,10 +26,17 @@ from semiopen.runtime.options import (
 )
 from semiopen.runtime.origin import Origin
 from semiopen.runtime.output_cache import OutputCache, open_store
+from semiopen.runtime.provenance import Provenance
 from semiopen.runtime.saving import refuse_other_layouts, refuse_package, save_derived
 from semiopen.runtime.stem import Stem, has_other_values, untie_head
 from semiopen.runtime.stitching import Stitch, stitch
-from semiopen.runtime.verification import check_signer, require_allowed, unchecked_signer
+from semiopen.runtime.verification import (
+    Signer,
+    check_signer,
+    is_allowed,
+    require_allowed,
+    unchecked_signer,
+)
 
 
 class SemiOpenModel:
@@ -68,6 +75,7 @@ class SemiOpenModel:
         vendor_key: StrPath | None = None,
         allow_derived: bool = False,
         *,
+        allow_other_package: bool = False,
         output_cache: int | str | None = None,
         output_cache_dir: StrPath | None = None,
         **hf_options: Any,
@@ -77,6 +85,7 @@ class SemiOpenModel:
         `enclave` is a running enclave's connection file, or several. With none, a simulated one
         is started, under the `license` file or from this machine's key store. `vendor_key` is the
         vendor's public key file. `allow_derived` accepts a fine-tune that someone else saved.
+        `allow_other_package` accepts an adapter or checkpoint that was tuned on another package.
         `output_cache`, a size such as "2GB", keeps the enclave's outputs for later epochs.
         `hf_options`, such as `dtype` and `device_map`, go to transformers; `revision`, `token`,
         `endpoint`, `cache_dir` and `local_files_only` go to the hub. docs/loading.md and
@@ -89,16 +98,14 @@ class SemiOpenModel:
         adapter = adapter_options.pop("_adapter_model_path", None)
         hub_options = {name: hf_options.pop(name, None) for name in HUB_OPTIONS}
         subfolder = hf_options.pop("subfolder", None) or ""
+
+        def admit(package: SignedPackage) -> tuple[Signer, Access]:
+            return check_signer(package, vendor_key), Access.resolve(package, enclave, license)
+
         package = open_package(
-            package_folder(
-                path_or_repo_id,
-                hub_options,
-                subfolder,
-                before_download=lambda signed: check_signer(signed, vendor_key),
-            )
+            package_folder(path_or_repo_id, hub_options, subfolder, before_download=admit)
         )
-        signer = check_signer(package, vendor_key)
-        access = Access.resolve(package, enclave, license)
+        signer, access = admit(package)
         if hf_options.get("_from_auto") and not access.names_signer:
             # A tool is rebuilding a model from its path alone, as TRL does for a reference.
             access = Access.in_use(package) or access
@@ -118,6 +125,9 @@ class SemiOpenModel:
         if store is not None:
             model._stitch.outputs = OutputCache(store, package.manifest_sha256, model.config)
         model._origin, model.semiopen_manifest = origin, package.manifest
+        model._adapters.provenance = Provenance(
+            package.manifest, is_allowed(allow_other_package, "SEMIOPEN_ALLOW_OTHER_PACKAGE")
+        )
         if not user_path(path_or_repo_id).is_dir():
             model.name_or_path = model.config.name_or_path = str(path_or_repo_id)
         if adapter is not None:
@@ -197,9 +207,7 @@ class SemiOpenModel:
         # PEFT sets this once it has put its modules in, and removes it when it takes them out.
         if name == "peft_config":
             self._stem.check(find_stack(self).owner, is_training=False)
-            for config in value.values():
-                self._adapters.check_config(config)
-            self._adapters.configs = value
+            self._adapters.attach(value)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:

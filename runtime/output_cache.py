@@ -15,6 +15,7 @@ from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.frames import DTYPE_BYTES, Dtype
 from semiopen.runtime.client import Boundary
 from semiopen.runtime.enclave.engine import Tokens
+from semiopen.runtime.enclave.torch_engine.anatomy import rotary_depends_on_length
 from semiopen.runtime.output_stores import FolderStore, MemoryStore
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(i?))?B", re.IGNORECASE)
@@ -53,9 +54,7 @@ class OutputCache:
     def __init__(self, store: Store, manifest_sha256: str, config: Any) -> None:
         self._store = store
         self._manifest_sha256 = manifest_sha256
-        # These kinds of rotary scaling make a row depend on the longest one in its call.
-        rotary = str(getattr(config, "rope_parameters", None))
-        self._depends_on_length = "dynamic" in rotary or "longrope" in rotary
+        self._depends_on_length = rotary_depends_on_length(config)
 
     def step(self, boundary: Boundary, tokens: Tokens, dtype: Dtype, width: int) -> bytearray:
         """As a step with no past, but with zeros at trailing padding, whether found or not."""

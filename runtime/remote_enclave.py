@@ -4,19 +4,19 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from semiopen.formats.connection_file import read_connection_file
+from semiopen.formats.connection_file import ConnectionFile, read_connection_file
 from semiopen.formats.errors import EnclaveError, LicenseError, SemiOpenError
 from semiopen.formats.files import StrPath
 from semiopen.formats.frames import Status
 from semiopen.formats.license import License
-from semiopen.formats.package import SignedPackage
+from semiopen.formats.package import SignedPackage, Wanted
 from semiopen.formats.signing import PublicKey
 from semiopen.runtime.client import connect_to_first
 from semiopen.runtime.connection import Endpoint, Expectation
 
 
-def _endpoints(path: StrPath) -> list[Endpoint]:
-    file = read_connection_file(path)
+def _endpoints(path: StrPath, file: ConnectionFile | None = None) -> list[Endpoint]:
+    file = file or read_connection_file(path)
     root = PublicKey.load(file.root_key, f"The root key in {path}")
     expected = Expectation(root, file.package_id, file.seal_id, file.license_id, file.tee)
     return [Endpoint(address, expected, file.access_token) for address in file.addresses]
@@ -28,9 +28,7 @@ class RemoteEnclaves:
     def __init__(
         self, paths: Sequence[Path], package: SignedPackage, license: License | None
     ) -> None:
-        self._known = {path: _endpoints(path) for path in paths}
-        for path, (endpoint, *_) in self._known.items():
-            _check(path, endpoint.expected, package, license)
+        self._known = {path: _checked_endpoints(path, package, license) for path in paths}
 
     def endpoints(self) -> list[Endpoint]:
         """A restart may have brought a new port or token, but may not change what is expected."""
@@ -41,17 +39,15 @@ class RemoteEnclaves:
         return [endpoint for endpoints in self._known.values() for endpoint in endpoints]
 
 
-def _check(
-    path: Path, expected: Expectation, package: SignedPackage, license: License | None
-) -> None:
+def _checked_endpoints(
+    path: Path, package: SignedPackage, license: License | None
+) -> list[Endpoint]:
+    file = read_connection_file(path)
+    endpoints = _endpoints(path, file)
+    expected = endpoints[0].expected
     package.require_signer(expected.root, f"the root key in {path}")
-    manifest = package.manifest
-    if (expected.package_id, expected.seal_id) != (manifest.package_id, manifest.seal_id):
-        raise EnclaveError(
-            f"The enclave of {path} runs package {expected.package_id} under seal "
-            f"{expected.seal_id}, not {manifest.package_id} under {manifest.seal_id}.",
-            "Load the package that the enclave serves.",
-        )
+    wanted = Wanted(file.name, file.version, file.package_id, (file.seal_id,), file.hub_revision)
+    package.require_seal(wanted, f"The enclave of {path} runs")
     if license and (
         expected.license_id != license.terms.license_id or expected.tee not in license.terms.tees
     ):
@@ -59,6 +55,7 @@ def _check(
             f"The enclave of {path} does not run under the licence that was given.",
             "A client of a running enclave needs no licence: leave it out.",
         )
+    return endpoints
 
 
 def enclave_status(connection_file: StrPath) -> Status:

@@ -17,6 +17,7 @@ from semiopen.formats.derived import (
     Derivation,
     model_files,
     record_saving,
+    write_stem,
 )
 from semiopen.formats.errors import SealedError, SemiOpenError, SemiOpenWarning
 from semiopen.formats.files import sha256_file, sync
@@ -25,15 +26,15 @@ from semiopen.formats.oms import SIGNATURE_FILE
 from semiopen.formats.package import (
     CONFIG_FILE,
     DERIVED_FILE,
+    GENERATION_FILE,
     INDEX_FILE,
     has_tokenizer,
 )
-from semiopen.formats.tensor_files import TensorSource, encode_header, tensor_sha256, tensors_in
+from semiopen.formats.tensor_files import TensorSource, tensor_sha256, tensors_in
 from semiopen.runtime.options import derived_config
 from semiopen.runtime.origin import Origin
 from semiopen.runtime.stem import Stem, has_other_values
 
-_GENERATION_FILE = "generation_config.json"
 _WRAPPED = re.compile(r"\.(base_layer|original_module)\.")
 _PARTIAL = ".semiopen-partial-"
 
@@ -58,7 +59,7 @@ def save_derived(
             left_out, is_untied = _tensors_left_out(model, vendors)
             with _not_saving(model, left_out):
                 save_stock(staging)
-            _write_stem(staging / STEM_FILE, vendors)
+            write_stem(staging / STEM_FILE, vendors)
             _require_whole(model, _write_index(staging, origin.sealed_names) | left_out)
             config = derived_config(origin.vendor_config, model.config, is_untied)
             (staging / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
@@ -89,7 +90,7 @@ def _files_to_replace(folder: Path, package_id: str) -> list[str]:
         ours = {DERIVED_FILE, *VENDOR_FILES, *filter(OWN_FILE.fullmatch, names)}
     else:
         refuse_package(folder)
-        ours = {CONFIG_FILE, _GENERATION_FILE}
+        ours = {CONFIG_FILE, GENERATION_FILE}
     if others := [name for name in names if name not in ours]:
         raise SealedError(
             f"{folder} holds {others[0]!r}, which a loader would take for part of this model.",
@@ -140,15 +141,6 @@ def _not_saving(model: Any, names: set[str]) -> Iterator[None]:
         yield
     finally:
         model._keys_to_ignore_on_save = before
-
-
-def _write_stem(path: Path, vendors: dict[str, TensorSource]) -> None:
-    """The vendor's own bytes, whatever dtype the model is held in."""
-    specs = [source.spec.model_copy(update={"name": name}) for name, source in vendors.items()]
-    with path.open("xb") as file:
-        file.write(encode_header(specs, {"format": "pt"}))
-        for source in vendors.values():
-            file.writelines(source.pieces())
 
 
 def _write_index(staging: Path, sealed_names: list[str]) -> set[str]:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from semiopen.formats.derived import DerivedPackage, open_derived
-from semiopen.formats.errors import IntegrityError, SemiOpenError
-from semiopen.formats.files import StrPath
+from semiopen.formats.derived import DerivedPackage, open_derived, was_saved_here
+from semiopen.formats.errors import IntegrityError, SemiOpenError, SourceError
+from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.home import is_own_root
 from semiopen.formats.manifest import Manifest
-from semiopen.formats.package import SignedPackage, open_package
+from semiopen.formats.package import DERIVED_FILE, SignedPackage, open_package
 from semiopen.formats.signing import read_public_key
-from semiopen.runtime.hub import HUB_OPTIONS, package_folder
+from semiopen.runtime.hub import check_hub_options, package_folder
 
 Signer = Literal["trusted", "unchecked"]
 
@@ -40,9 +40,27 @@ def check_signer(package: SignedPackage, vendor_key: StrPath | None) -> Signer:
     return "trusted"
 
 
+def open_vendors_package(package: StrPath, command: str) -> SignedPackage:
+    """A folder that `pack` or `rekey` wrote, for a command that takes nothing else."""
+    folder = user_path(package).absolute()
+    if not folder.is_dir():
+        raise SourceError(
+            f"There is no folder {package}.", "Give the folder that `semiopen pack` wrote."
+        )
+    if (folder / DERIVED_FILE).exists():
+        raise SourceError(
+            f"{package} is a saved fine-tune, and {command} takes only what the vendor signed.",
+            "`semiopen reseal` moves a fine-tune to a new seal, and `hf upload` shares its folder.",
+        )
+    return open_package(folder)
+
+
+def is_allowed(argument: bool, variable: str) -> bool:
+    return argument is True or os.environ.get(variable, "").strip().lower() in ("1", "true", "yes")
+
+
 def require_allowed(derived: DerivedPackage, allow_derived: bool) -> None:
-    setting = os.environ.get("SEMIOPEN_ALLOW_DERIVED", "").strip().lower()
-    if not (allow_derived is True or setting in ("1", "true", "yes") or derived.was_saved_here):
+    if not (is_allowed(allow_derived, "SEMIOPEN_ALLOW_DERIVED") or was_saved_here(derived.sha256)):
         raise IntegrityError(
             f"{derived.signed.folder} is a fine-tune that this user did not save, and the vendor's "
             "signature does not cover its open weights.",
@@ -56,6 +74,18 @@ def unchecked_signer(package: SignedPackage) -> str:
         f"The signer, {package.manifest.root.fingerprint}, is unchecked: anyone could have made "
         "this package. Give the vendor's public key as vendor_key or --vendor-key."
     )
+
+
+def file_failures(package: SignedPackage, derived: DerivedPackage | None) -> list[str]:
+    failures = (derived or package).file_failures()
+    if derived and not failures:
+        from semiopen.runtime.options import checked_derived_config  # It brings in torch.
+
+        try:
+            checked_derived_config(derived)
+        except SemiOpenError as error:
+            failures.append(str(error))
+    return failures
 
 
 def verify(
@@ -73,13 +103,9 @@ def verify(
     signed = open_package(_fetch(package, hub_options, whole=True))
     signer = check_signer(signed, vendor_key)
     derived = open_derived(signed)
-    failures = (derived or signed).file_failures()
+    failures = file_failures(signed, derived)
     if derived:
-        from semiopen.runtime.options import checked_derived_config  # It brings in torch.
-
         try:
-            if not failures:
-                checked_derived_config(derived)
             require_allowed(derived, allow_derived)
         except SemiOpenError as error:
             failures.append(str(error))
@@ -97,6 +123,5 @@ def inspect(package: StrPath, **hub_options: Any) -> Manifest:
 
 
 def _fetch(package: StrPath, hub_options: dict[str, Any], *, whole: bool) -> Path:
-    if unknown := sorted(hub_options.keys() - HUB_OPTIONS):
-        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    check_hub_options(hub_options)
     return package_folder(package, hub_options, whole=whole)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import semiopen
+from semiopen.vendor_sdk import lineage
 from support import forking
 
 
@@ -39,6 +40,15 @@ def vendor_home(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("SEMIOPEN_HOME", str(home))
         yield home
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_versions(vendor_home, monkeypatch):
+    """Tests share a home and their sources' names, but none packs a version of another's model."""
+    others, is_named = semiopen.KeyStore(vendor_home).catalog().seals, lineage._is_named
+    monkeypatch.setattr(
+        lineage, "_is_named", lambda seal, name: seal.seal_id not in others and is_named(seal, name)
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,10 +10,8 @@ from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
 from semiopen.formats.files import StrPath
 from semiopen.formats.manifest import Audit, NoDepthError, Selection
 from semiopen.vendor_sdk.audit import settings as audit_settings
-from semiopen.vendor_sdk.audit.bench import open_bench
-from semiopen.vendor_sdk.audit.campaign import Campaign
-from semiopen.vendor_sdk.audit.depth import audited_depth
 from semiopen.vendor_sdk.audit.donors import untried_bases
+from semiopen.vendor_sdk.lineage import Floor
 from semiopen.vendor_sdk.progress import Progress
 from semiopen.vendor_sdk.solid import selection
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
@@ -76,13 +74,20 @@ class DepthChoice:
         self,
         checkpoint: Checkpoint,
         package: Path,
+        floor: Floor,
         hub_options: Mapping[str, Any],
         progress: Progress,
     ) -> Depth:
         if self._audit and self._limit is not None:
+            from semiopen.vendor_sdk.audit.bench import open_bench
+            from semiopen.vendor_sdk.audit.campaign import Campaign
+            from semiopen.vendor_sdk.audit.depth import audited_depth
+
             folder = package.with_name(f"{package.name}-audit")
             with open_bench(checkpoint, self._audit, folder, hub_options, progress) as bench:
-                layers, audit = audited_depth(Campaign(bench), self._limit, self._layers)
+                layers, audit = audited_depth(
+                    Campaign(bench), self._limit, self._layers, floor.layers
+                )
             return Depth(layers, audit=audit)
         for warning in untried_bases(checkpoint, []):
             warnings.warn(warning, SemiOpenWarning, stacklevel=3)
@@ -91,4 +96,4 @@ class DepthChoice:
         chosen = selection.select_depth(checkpoint, self._solid, progress)
         if chosen.layers is None:
             raise NoDepthError(chosen)
-        return Depth(chosen.layers, chosen)
+        return Depth(floor.lift(chosen.layers), chosen)

@@ -79,13 +79,24 @@ def take_inventory(checkpoint: Checkpoint, skeleton: Skeleton) -> Inventory:
     return Inventory(sources, parameters, dropped)
 
 
-def weights_digest(
-    checkpoint: Checkpoint, inventory: Inventory, hashed: Mapping[str, str] | None = None
-) -> str:
+@dataclass(frozen=True)
+class WeightDigests:
     """The same for the same tensors, however the source was sharded or is split."""
-    digest = hashlib.sha256()
+
+    whole: str
+    layers: list[str]  # Of the bytes alone, so a layer is known under any name or index.
+
+
+def digest_weights(
+    checkpoint: Checkpoint, inventory: Inventory, hashed: Mapping[str, str] | None = None
+) -> WeightDigests:
+    whole, each = hashlib.sha256(), {}
     for name in sorted(name for names in inventory.sources.values() for name in names):
         tensor = checkpoint.tensors[name]
-        own = (hashed or {}).get(name) or tensor_sha256(tensor)
-        digest.update(tensor.spec.to_bytes() + bytes.fromhex(own))
-    return digest.hexdigest()
+        each[name] = bytes.fromhex((hashed or {}).get(name) or tensor_sha256(tensor))
+        whole.update(tensor.spec.to_bytes() + each[name])
+    layers = [
+        hashlib.sha256(b"".join(sorted(each[name] for name in inventory.sources[index])))
+        for index in range(inventory.total_layers)
+    ]
+    return WeightDigests(whole.hexdigest(), [layer.hexdigest() for layer in layers])

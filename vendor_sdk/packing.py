@@ -18,22 +18,22 @@ from semiopen.formats.manifest import MANIFEST_FILE, Manifest
 from semiopen.formats.oms import SIGNATURE_FILE, sign_files
 from semiopen.formats.shard import Seal
 from semiopen.formats.signing import SigningKey
-from semiopen.formats.tensor_files import tensor_sha256
 from semiopen.runtime.enclave.torch_engine.anatomy import attention_windows
 from semiopen.runtime.hub import HUB_OPTIONS
+from semiopen.runtime.staging import check_output, staged
 from semiopen.vendor_sdk.audit.settings import Settings as AuditSettings
 from semiopen.vendor_sdk.depth_choice import Depth, DepthChoice
-from semiopen.vendor_sdk.inventory import weights_digest
+from semiopen.vendor_sdk.inventory import digest_weights
+from semiopen.vendor_sdk.keys.keyring import Keyring
 from semiopen.vendor_sdk.keys.records import SealRecord
-from semiopen.vendor_sdk.keys.store import KeyStore
+from semiopen.vendor_sdk.lineage import Floor, warn_of_exposure
 from semiopen.vendor_sdk.onnx_graph import require_onnx
-from semiopen.vendor_sdk.open_shards import write_open_shards
+from semiopen.vendor_sdk.open_shards import Digests, write_open_shards
 from semiopen.vendor_sdk.planning import make_plan, output_folder
 from semiopen.vendor_sdk.progress import Progress, silent
 from semiopen.vendor_sdk.sealing import seal_bottom
 from semiopen.vendor_sdk.side_files import write_side_files
 from semiopen.vendor_sdk.sources.checkpoint import find_model
-from semiopen.vendor_sdk.staging import check_output, staged
 from semiopen.vendor_sdk.streaming import StreamedModel
 
 
@@ -72,12 +72,14 @@ def pack(
     passphrase_file: StrPath | None = None,
     onnx: bool = False,
     overwrite: bool = False,
+    allow_fewer_layers: bool = False,
     progress: Progress = silent,
     **options: Any,
 ) -> PackResult:
     """Seal the bottom `layers` of a folder's or hub repo's model, or as many as SOLID chooses.
 
     With `max_recovery`, an audit chooses: the fewest layers at which no attack rebuilds more.
+    It is never fewer than an earlier package of this name seals, without `allow_fewer_layers`.
     `output` defaults to `<source's name>-semiopen` in the working folder. `options` are the hub's
     `revision`, `token`, `endpoint`, `cache_dir` and `local_files_only`, and `audit`'s, such as
     `queries`. docs/packing.md describes the rest.
@@ -98,32 +100,38 @@ def pack(
     if onnx:
         require_onnx()
     local_source, folder = user_path(source), output_folder(source, output)
-    store = KeyStore(passphrase_file=passphrase_file)
-    check_output(folder, overwrite, [store.home, *[local_source] * local_source.exists()])
-    store._prepare_to_sign(signer)
+    keyring = Keyring(passphrase_file=passphrase_file)
+    check_output(folder, overwrite, [keyring.home, *[local_source] * local_source.exists()])
+    keyring.prepare_to_sign(signer)
 
     try:
         with ExitStack() as stack:
             found = stack.enter_context(find_model(source, hub_options, trust_remote_code))
-            make_plan(found, folder, 1 if layers is None else layers)
-            checkpoint = stack.enter_context(found.open())
+            origin = found.location.source
             labels = _Labels.from_fields(
                 {
-                    "name": checkpoint.source.name if name is None else name,
-                    "version": (checkpoint.source.revision or "1") if version is None else version,
+                    "name": origin.name if name is None else name,
+                    "version": (origin.revision or "1") if version is None else version,
                 },
                 "The name or version",
             )
+            earlier = list(keyring.catalog().seals.values())
+            floor = Floor() if allow_fewer_layers else Floor.of(labels.name, earlier)
+            plan = make_plan(found, folder, 1 if layers is None else layers)
+            floor.require(plan.total_layers - 1 if layers is None else layers)
+            checkpoint = stack.enter_context(found.open())
             model = StreamedModel(checkpoint, dtype=checkpoint.config.dtype or torch.float32)
             _check_before_choosing(model)
-            depth = choice.decide(checkpoint, folder, hub_options, progress)
+            depth = choice.decide(checkpoint, folder, floor, hub_options, progress)
             with staged(folder, overwrite) as staging:
                 sealed, stem = seal_bottom(model, depth.layers, onnx, staging, progress)
-                root, is_new = store._signing_root(signer)
-                manifest = _describe(model, depth, labels, sealed, stem, root, onnx)
-                record = _finish(model, manifest, staging, root, progress)
-                _warn_of_other_depths(store, record)
-                store._add_seal(record, sealed.key)  # On disk before the package has its name.
+                written = _write_open_layers(model, depth.layers, staging, progress)
+                root, is_new = keyring.signing_root(signer)
+                stem_digests = {name: written.tensors[name] for name in stem}
+                manifest = _describe(model, depth, labels, sealed, stem_digests, root, onnx)
+                record = _finish(model, manifest, written, staging, root)
+                warn_of_exposure(record, earlier)
+                keyring.add_seal(record, sealed.key)  # On disk before the package has its name.
     except OSError as error:
         raise SemiOpenError(
             f"Packing stopped at {error.filename or folder}: {error.strerror or error}.",
@@ -148,7 +156,7 @@ def _describe(
     depth: Depth,
     labels: _Labels,
     sealed: Seal,
-    stem: list[str],
+    stem_digests: dict[str, str],
     root: SigningKey,
     has_onnx: bool,
 ) -> Manifest:
@@ -165,7 +173,7 @@ def _describe(
         total_layers=model.inventory.total_layers,
         sealed_parameters=model.inventory.sealed_parameters(depth.layers),
         total_parameters=model.inventory.total_parameters,
-        stem_tensors={name: tensor_sha256(model.checkpoint.tensors[name]) for name in stem},
+        stem_tensors=stem_digests,
         dropped_tensors=model.inventory.dropped,
         selection=depth.selection,
         audit=depth.audit,
@@ -173,12 +181,10 @@ def _describe(
     )
 
 
-def _finish(
-    model: StreamedModel, manifest: Manifest, staging: Path, root: SigningKey, progress: Progress
-) -> SealRecord:
-    """Write and sign the rest of the package, and return the key store's record of it."""
-    checkpoint, depth = model.checkpoint, manifest.sealed_layers
-    open_tensors = model.tensors_of([None, *range(depth, manifest.total_layers)])
+def _write_open_layers(
+    model: StreamedModel, depth: int, staging: Path, progress: Progress
+) -> Digests:
+    open_tensors = model.tensors_of([None, *range(depth, model.inventory.total_layers)])
     sealed_names = [tensor.spec.name for tensor in model.tensors_of(range(depth))]
     done, total = 0, sum(tensor.spec.nbytes for tensor in open_tensors)
 
@@ -187,8 +193,14 @@ def _finish(
         done += count
         progress("Writing the open layers", done, total)
 
-    written = write_open_shards(staging, open_tensors, sealed_names, on_bytes)
-    digests = written.files
+    return write_open_shards(staging, open_tensors, sealed_names, on_bytes)
+
+
+def _finish(
+    model: StreamedModel, manifest: Manifest, written: Digests, staging: Path, root: SigningKey
+) -> SealRecord:
+    """Write and sign the rest of the package, and return the key store's record of it."""
+    checkpoint, digests = model.checkpoint, written.files
     write_side_files(checkpoint.side_files, staging, checkpoint.config_fields, manifest)
     (staging / MANIFEST_FILE).write_bytes(manifest.to_bytes(indent=2))
     for path in staging.rglob("*"):
@@ -196,6 +208,7 @@ def _finish(
         if path.is_file() and name not in digests:
             digests[name] = sha256_file(path)
     (staging / SIGNATURE_FILE).write_bytes(sign_files(digests, manifest.name, root))
+    weights = digest_weights(checkpoint, model.inventory, written.tensors)
     return SealRecord(
         seal_id=manifest.seal_id,
         package_id=manifest.package_id,
@@ -203,20 +216,9 @@ def _finish(
         version=manifest.version,
         root=root.public.fingerprint,
         manifest_sha256=digests[MANIFEST_FILE],
-        source_sha256=weights_digest(checkpoint, model.inventory, written.tensors),
-        sealed_layers=depth,
+        source_sha256=weights.whole,
+        layer_sha256=weights.layers,
+        sealed_layers=manifest.sealed_layers,
         created=int(time.time()),
         audit=manifest.audit,
     )
-
-
-def _warn_of_other_depths(store: KeyStore, record: SealRecord) -> None:
-    seals = store.catalog().seals.values()
-    depths = {seal.sealed_layers for seal in seals if seal.source_sha256 == record.source_sha256}
-    if others := depths - {record.sealed_layers}:
-        warnings.warn(
-            f"These weights were packed before at depth {', '.join(map(str, sorted(others)))}. "
-            "Whoever has the shallower package holds layers that the deeper one seals.",
-            SemiOpenWarning,
-            stacklevel=3,
-        )

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from semiopen.formats.graph import GRAPH_ENTRY, LAYOUT_ENTRY
 from semiopen.formats.manifest import SHARD_FILE
-from semiopen.formats.shard import CONFIG_ENTRY, STEM_PREFIX, Seal, seal, unseal
+from semiopen.formats.shard import CONFIG_ENTRY, PACKAGE_PREFIX, STEM_PREFIX, Seal, seal, unseal
 from semiopen.formats.tensor_files import TensorSource, TensorSpec
 from semiopen.vendor_sdk.onnx_graph import WITHOUT_ONNX
 from semiopen.vendor_sdk.parity import check_split
@@ -27,7 +27,11 @@ def seal_bottom(
         TensorSource(tensor.spec.model_copy(update={"name": STEM_PREFIX + name}), tensor.read)
         for name, tensor in ((name, checkpoint.tensors[name]) for name in stem)
     ] + model.tensors_of(range(depth))
-    notes = {CONFIG_ENTRY: json.dumps(checkpoint.config_fields).encode()}
+    package_id = secrets.token_hex(16)
+    notes = {
+        CONFIG_ENTRY: json.dumps(checkpoint.config_fields).encode(),
+        PACKAGE_PREFIX + package_id: b"",
+    }
     if onnx:
         progress("Exporting the ONNX graph", 0, 1)
         notes |= _graph_entries(checkpoint.config, weights, depth)
@@ -36,7 +40,7 @@ def seal_bottom(
         TensorSource.from_bytes(TensorSpec(name=name, dtype="U8", shape=[len(data)]), data)
         for name, data in notes.items()
     ]
-    sealed = seal(folder / SHARD_FILE, entries + weights, secrets.token_hex(16))
+    sealed = seal(folder / SHARD_FILE, entries + weights, package_id)
     # From the shard as written, so that this also proves that its key opens it.
     progress("Checking that split equals whole", 0, 1)
     unsealed = unseal(folder / SHARD_FILE, sealed)

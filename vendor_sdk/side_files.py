@@ -9,14 +9,20 @@ from typing import Any
 
 from semiopen.formats.errors import SemiOpenWarning, SourceError
 from semiopen.formats.manifest import Manifest
-from semiopen.formats.package import CONFIG_FILE, STUB_FILE, TOKENIZER_PATTERNS, is_legal_text
+from semiopen.formats.package import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    STUB_FILE,
+    TOKENIZER_PATTERNS,
+    is_legal_text,
+)
 
-_CARD = "README.md"
+CARD_FILE = "README.md"
 
 # An allow-list, since source repos often hold the same weights again in other formats.
 _OTHER_PATTERNS = (
-    _CARD,
-    "generation_config.json",
+    CARD_FILE,
+    GENERATION_FILE,
     "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
     "NOTICE*",
     "Notice*",
@@ -58,13 +64,13 @@ def copy_side_files(source: Path, folder: Path, with_tokenizer: bool) -> None:
             message = f"{path.name} is left out, since it may not be a licence text."
             warnings.warn(message, SemiOpenWarning, stacklevel=4)
         elif path.is_file():
-            _refuse_disguise(path)
+            refuse_disguise(path)
             copy = folder / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
 
 
-def _refuse_disguise(path: Path) -> None:
+def refuse_disguise(path: Path) -> None:
     """A cloned repo's LICENSE could be a link to a key, or to the plaintext weights."""
     target = path.resolve()
     is_in_hub_cache = "snapshots" in path.parts and "blobs" in target.parts
@@ -89,7 +95,7 @@ def write_side_files(
         config.pop(points_elsewhere, None)
     (package / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
     (package / STUB_FILE).write_text(_STUB_CODE, "utf-8")
-    (package / _CARD).write_text(_card(gathered / _CARD, manifest), "utf-8")
+    (package / CARD_FILE).write_text(_card(gathered / CARD_FILE, manifest), "utf-8")
 
 
 def _card(path: Path, manifest: Manifest) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Protocol, cast
 
 from semiopen.formats.documents import parse_json_object
-from semiopen.formats.errors import GrantError, LicenseError, SemiOpenError
+from semiopen.formats.errors import GrantError, LicenseError, ProtocolError, SemiOpenError
 from semiopen.formats.files import StrPath, read_carried, write_private
 from semiopen.formats.license import Broker, read_license
 from semiopen.formats.problems import Problem
@@ -82,14 +82,18 @@ class HttpGrantSource:
             _NoRedirects, urllib.request.HTTPSHandler(context=context)
         )
 
-    def challenge(self) -> bytes:
-        return self._post("challenge", b"", _HTTP_SECONDS)
+    def challenge(self, seconds: float = _HTTP_SECONDS) -> bytes:
+        return self._post("challenge", b"", seconds)
 
     def exchange(self, request: bytes) -> bytes:
         return self._post("grant", request, _HTTP_SECONDS)
 
     def report(self, statement: bytes) -> None:
         self._post("statement", statement, _STATEMENT_SECONDS)
+
+    def inquire(self, inquiry: bytes) -> bytes:
+        """The `Standing` for a signed `Inquiry`."""
+        return self._post("standing", inquiry, _HTTP_SECONDS)
 
     def _post(self, route: str, body: bytes, seconds: float) -> bytes:
         # `Broker` admits only http and https.
@@ -112,10 +116,12 @@ class HttpGrantSource:
         try:
             if status == 200 or (status == 403 and "format" in parse_json_object(answer, "It")):
                 return answer
-            detail = Problem.parse(answer, "It").message[:300]
+            problem = Problem.parse(answer, "It")
         except SemiOpenError:
-            detail = "Check its address."
-        raise GrantError(f"The broker at {self._url} answered {status}. {detail}")
+            problem = Problem(code="", message="Check its address.")
+        if problem.code == "protocol":
+            raise ProtocolError(problem.message[:300], (problem.hint or "")[:300])
+        raise GrantError(f"The broker at {self._url} answered {status}. {problem.message[:300]}")
 
 
 class FileGrantSource:

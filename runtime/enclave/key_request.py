@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from semiopen.formats.errors import GrantError
 from semiopen.formats.license import License, terms_sha256
 from semiopen.formats.package import SignedPackage
+from semiopen.formats.protocols import RELEASE_PROTOCOLS, Offer, agree
 from semiopen.formats.release import (
     KEY_WRAPPING,
     Answer,
@@ -52,6 +53,8 @@ class ReleasedKey:
 
 class KeyRequest:
     def __init__(self, identity: Identity, challenge: bytes, unused_tokens: int = 0) -> None:
+        offered = Offer.parse(challenge, "The vendor's challenge").protocols
+        protocol = agree("enclave", RELEASE_PROTOCOLS, "broker", offered)
         private_key = X25519PrivateKey.generate()
         self._private_key: X25519PrivateKey | None = private_key
         self._root = identity.root
@@ -70,6 +73,7 @@ class KeyRequest:
         )
         proof = HolderProof(request_sha256=claims.request_sha256)
         self.request = Request(
+            protocol=protocol,
             claims=claims,
             evidence=identity.attester.attest(claims.report_data),
             terms=license.envelope if license else None,

@@ -1,9 +1,16 @@
 """Getting the first lease, renewing it ahead of time, and handing back what is left."""
 
+import hashlib
 import logging
 import threading
 
-from semiopen.formats.errors import FormatError, LicenseError, SemiOpenError
+from semiopen.formats.errors import (
+    FormatError,
+    GrantError,
+    LicenseError,
+    ProtocolError,
+    SemiOpenError,
+)
 from semiopen.formats.release import Check, RefusalError, SignedGrant, Statement, Usage
 from semiopen.runtime.enclave.grant_sources import GrantSource
 from semiopen.runtime.enclave.key_request import Identity, KeyRequest, ReleasedKey
@@ -23,6 +30,8 @@ class Leasing:
         self._challenge = b""
         self._asked_at = 0.0
         self._has_asked = False
+        self._was_refused = False
+        self._key_sha256: bytes | None = None
         self.meter = Meter(can_wait=not source.is_manual)
         self.granted: SignedGrant | None = None
 
@@ -39,7 +48,8 @@ class Leasing:
     def stop(self) -> None:
         used = self.meter.close()
         # Even with no grant in hand: one may have been debited, and lost on the way.
-        if self._identity.license is None or not self._has_asked:
+        has_nothing = not self._has_asked or (self._was_refused and self.granted is None)
+        if self._identity.license is None or has_nothing:
             return
         license_id = self._identity.license.terms.license_id
         usage = self._identity.key.sign(Usage(license_id=license_id, used_tokens=used))
@@ -53,7 +63,7 @@ class Leasing:
         while True:
             try:
                 return self._ask()
-            except LicenseError:
+            except (LicenseError, ProtocolError):
                 raise
             except SemiOpenError as error:
                 if self._source.is_manual and self._has_asked:
@@ -91,19 +101,26 @@ class Leasing:
             self._asked_at = steady_clock()
             try:
                 self._pending = KeyRequest(self._identity, self._challenge, self.meter.tokens_left)
-            except FormatError:
+            except (FormatError, ProtocolError):
                 self._challenge = b""
                 raise
             self._challenge = b""
-        self._has_asked = True
+        self._has_asked, self._was_refused = True, False
         answer = self._source.exchange(self._pending.request.to_bytes(indent=1))
         try:
             released = self._pending.accept(answer)
         except RefusalError as refusal:
+            self._was_refused = True
             if any(failure.check == Check.NONCE for failure in refusal.failures):
                 self._pending = None
             raise
         self._pending = None
+        # A grant key serves all of a root's packages, so only the content key shows that a
+        # renewal comes from this one's ledger.
+        digest = hashlib.sha256(released.key).digest()
+        if self._key_sha256 not in (None, digest):
+            raise GrantError("The renewal does not hold this seal's key.")
+        self._key_sha256 = digest
         self.granted = released.granted
         if (lease := released.grant.lease) is not None:
             self.meter.credit(lease, self._asked_at)

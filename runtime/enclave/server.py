@@ -11,7 +11,6 @@ from collections import Counter
 from semiopen.formats.errors import EnclaveError, SemiOpenError
 from semiopen.formats.frames import (
     MAX_STEP_BODY_BYTES,
-    PROTOCOL_VERSION,
     Hello,
     Login,
     Reply,
@@ -21,6 +20,7 @@ from semiopen.formats.frames import (
     send_frame,
 )
 from semiopen.formats.problems import Problem
+from semiopen.formats.protocols import STEP_PROTOCOLS, Choice, agree
 from semiopen.runtime.enclave.key_request import Identity
 from semiopen.runtime.enclave.leasing import Leasing
 from semiopen.runtime.enclave.session import Session, Workshop
@@ -48,6 +48,8 @@ class Server:
     def status(self) -> Status:
         manifest = self._identity.package.manifest
         return Status(
+            name=manifest.name,
+            version=manifest.version,
             package_id=manifest.package_id,
             seal_id=manifest.seal_id,
             tee=self._identity.attester.tee,
@@ -93,8 +95,10 @@ class Server:
     def _admit(self, client: ssl.SSLSocket) -> None:
         if self._leasing.granted is None:
             raise EnclaveError("The enclave has no grant.")
-        send_frame(client, Hello(protocols=[PROTOCOL_VERSION], granted=self._leasing.granted))
-        login = Login.parse(receive_frame(client, 0, _LOGIN_SECONDS)[0], "The login")
+        send_frame(client, Hello(protocols=[*STEP_PROTOCOLS], granted=self._leasing.granted))
+        header = receive_frame(client, 0, _LOGIN_SECONDS)[0]
+        agree("enclave", STEP_PROTOCOLS, "client", [Choice.parse(header, "The login").protocol])
+        login = Login.parse(header, "The login")
         with self._lock:
             if refusal := self._refusal(login):
                 self.events["refused_logins"] += 1
@@ -108,8 +112,6 @@ class Server:
             return EnclaveError(
                 "The enclave refused the access token.", "Use its current connection file."
             )
-        if login.protocol != PROTOCOL_VERSION:
-            return EnclaveError(f"The enclave speaks only protocol {PROTOCOL_VERSION}.")
         if len(self._clients) >= (most := self._workshop.limits.clients):
             return EnclaveError(f"The enclave has its limit of {most} clients already.")
         return None

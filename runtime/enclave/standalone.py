@@ -11,7 +11,7 @@ from semiopen.formats.connection_file import ConnectionFile, parse_address, read
 from semiopen.formats.errors import EnclaveError, LicenseError, SemiOpenError
 from semiopen.formats.files import StrPath, user_path, write_private
 from semiopen.formats.hardening import forbid_memory_dumps
-from semiopen.formats.license import Broker, License, read_license
+from semiopen.formats.license import License, read_license
 from semiopen.formats.package import SignedPackage, open_package
 from semiopen.formats.signing import read_public_key
 from semiopen.runtime.enclave.attesters import Attester, SimulatedAttester
@@ -102,6 +102,9 @@ def serve(
             addresses=list(advertise or map(address_of, listeners)),
             access_token=token,
             root_key=identity.root.der,
+            name=signed.manifest.name,
+            version=signed.manifest.version,
+            hub_revision=_hub_revision(signed, licensed),
             package_id=signed.manifest.package_id,
             seal_id=signed.manifest.seal_id,
             license_id=licensed.terms.license_id if licensed else None,
@@ -115,6 +118,11 @@ def serve(
             _log.info("Ready on %s. Clients need %s.", ", ".join(described.addresses), path)
 
         run_enclave(identity, source, limits, token, listeners, monitoring, on_ready)
+
+
+def _hub_revision(package: SignedPackage, license: License | None) -> str | None:
+    is_newest = license and license.terms.seal_ids[-1] == package.manifest.seal_id
+    return license.terms.hub_revision if license and is_newest else None
 
 
 def _identity(
@@ -157,11 +165,7 @@ def _grant_source(
         if url is not None:
             raise SemiOpenError("Give a broker or an exchange folder, not both.")
         return FileGrantSource(user_path(exchange).absolute(), license_path)
-    broker = license.terms.broker
-    if url is not None:
-        fields = {"url": url, "certificate": broker.certificate if broker else None}
-        broker = Broker.from_fields(fields, "The broker's address")
-    if broker is None:
+    if (broker := license.broker_at(url)) is None:
         raise LicenseError(
             "The licence names no broker.", "Add --exchange DIR for an air gap, or --broker URL."
         )

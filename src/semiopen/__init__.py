@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         LicenseError,
         MissingKeyError,
         NewerFormatError,
+        ProtocolError,
         RecoveryError,
         SealedError,
         SemiOpenError,
@@ -31,26 +32,32 @@ if TYPE_CHECKING:
         SignerError,
         SourceError,
         UnsupportedModelError,
+        WrongPackageError,
     )
     from semiopen.formats.manifest import Manifest, NoDepthError, Selection
     from semiopen.formats.release import RefusalError
     from semiopen.runtime.chat import Chat
+    from semiopen.runtime.doctor import Diagnosis, Finding, doctor
     from semiopen.runtime.enclave.standalone import serve_enclave
     from semiopen.runtime.machine import collect_evidence
     from semiopen.runtime.model import SemiOpenModel
     from semiopen.runtime.remote_enclave import enclave_status
+    from semiopen.runtime.resealing import ResealResult, reseal
     from semiopen.runtime.verification import Verification, inspect, verify
     from semiopen.vendor_sdk.audit.auditing import audit, study
     from semiopen.vendor_sdk.audit.results import AuditReport
     from semiopen.vendor_sdk.bundle import BundleResult, bundle_enclave
     from semiopen.vendor_sdk.evidence import Appraisal, verify_evidence
     from semiopen.vendor_sdk.keys.store import KeyStore
+    from semiopen.vendor_sdk.listing import Listing, list_packages
     from semiopen.vendor_sdk.packing import PackResult, pack
     from semiopen.vendor_sdk.planning import PackPlan, plan_pack
     from semiopen.vendor_sdk.push import PushResult, push
+    from semiopen.vendor_sdk.rekeying import RekeyResult, rekey
     from semiopen.vendor_sdk.release.accounts import LicenseState
     from semiopen.vendor_sdk.release.broker import serve_broker
     from semiopen.vendor_sdk.release.licensing import GrantRecord, Licensing
+    from semiopen.vendor_sdk.resigning import SignResult, sign
     from semiopen.vendor_sdk.solid.selection import select
 
 __all__ = [
@@ -59,7 +66,9 @@ __all__ = [
     "BundleResult",
     "Chat",
     "DataError",
+    "Diagnosis",
     "EnclaveError",
+    "Finding",
     "FormatError",
     "GrantError",
     "GrantRecord",
@@ -69,35 +78,46 @@ __all__ = [
     "LicenseError",
     "LicenseState",
     "Licensing",
+    "Listing",
     "Manifest",
     "MissingKeyError",
     "NewerFormatError",
     "NoDepthError",
     "PackPlan",
     "PackResult",
+    "ProtocolError",
     "PushResult",
     "RecoveryError",
     "RefusalError",
+    "RekeyResult",
+    "ResealResult",
     "SealedError",
     "Selection",
     "SemiOpenError",
     "SemiOpenModel",
     "SemiOpenWarning",
+    "SignResult",
     "SignerError",
     "SourceError",
     "UnsupportedModelError",
     "Verification",
+    "WrongPackageError",
     "audit",
     "bundle_enclave",
     "collect_evidence",
+    "doctor",
     "enclave_status",
     "inspect",
+    "list_packages",
     "pack",
     "plan_pack",
     "push",
+    "rekey",
+    "reseal",
     "select",
     "serve_broker",
     "serve_enclave",
+    "sign",
     "study",
     "verify",
     "verify_evidence",
@@ -137,6 +157,17 @@ _MODULES = {
     "GrantRecord": "vendor_sdk.release.licensing",
     "Licensing": "vendor_sdk.release.licensing",
     "select": "vendor_sdk.solid.selection",
+    "Diagnosis": "runtime.doctor",
+    "Finding": "runtime.doctor",
+    "doctor": "runtime.doctor",
+    "ResealResult": "runtime.resealing",
+    "reseal": "runtime.resealing",
+    "Listing": "vendor_sdk.listing",
+    "list_packages": "vendor_sdk.listing",
+    "RekeyResult": "vendor_sdk.rekeying",
+    "rekey": "vendor_sdk.rekeying",
+    "SignResult": "vendor_sdk.resigning",
+    "sign": "vendor_sdk.resigning",
 }
 
 if not TYPE_CHECKING:

@@ -49,7 +49,7 @@ def test_pack_inspect_verify_and_keys(source, tmp_path, new_home, fresh_processe
     assert (described["layers"], described["name"]) == (1, "[red]x")
     assert list(listed["seals"]) == [described["seal_id"]]
     assert "not audited" in cli("inspect", package).stdout
-    assert "[red]x" in cli("keys", "list").stdout
+    assert "[red]x" in cli("list").stdout
 
     assert cli_json("verify", package)["ok"] is True
     cli("keys", "public", "-o", tmp_path / "vendor.pem")
@@ -72,7 +72,7 @@ def test_select_and_pack_print_json_alone_on_standard_output(source, tmp_path):
     result = cli_json("select", source, "--data", data, "--data", data, "--exact", "--epsilon", 0.5)
     assert (result["layers"], result["samples_read"], result["samples_used"]) == (1, 10, 10)
     assert result["dd"][0] >= 0.5 * result["dd_full"] > 0
-    packed = cli_json("pack", source, "--layers", 3, "-o", tmp_path / "out")
+    packed = cli_json("pack", source, "--layers", 3, "--name", "deep", "-o", tmp_path / "out")
     assert (packed["output"], packed["layers"]) == (str(tmp_path / "out"), 3)
 
 

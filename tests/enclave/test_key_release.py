@@ -41,7 +41,7 @@ def failed_checks(granter, request):
 def test_the_key_arrives_wrapped_and_is_accepted_once(signed, granter, ask):
     pending = ask()
     answer = granter.exchange(pending.request.to_bytes())
-    key = semiopen.KeyStore()._seal(signed.manifest.seal_id)[1]
+    key = semiopen.KeyStore()._keyring.seal(signed.manifest.seal_id)[1]
     payload = Answer.parse(answer, "Answer").granted.grant.unverified_payload
     assert base64.b64encode(key)[:40] not in payload
     assert pending.accept(answer).key == key

@@ -23,7 +23,7 @@ def test_the_socket_is_private_and_no_secret_is_in_arguments_or_environment(mode
     process = enclave_process(model)
     assert process.pid != os.getpid()
     visible = repr((process.args, model._stitch.boundary.locator._environment))
-    key = semiopen.KeyStore()._seal(model.semiopen_manifest.seal_id)[1]
+    key = semiopen.KeyStore()._keyring.seal(model.semiopen_manifest.seal_id)[1]
     assert endpoint.access_token not in visible
     assert key.hex() not in visible
 

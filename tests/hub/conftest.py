@@ -29,4 +29,5 @@ def push(hub, package):
 @pytest.fixture(scope="session")
 def shallow_package(source, tmp_path_factory):
     """The same model as `package`, with one layer sealed in place of two."""
-    return semiopen.pack(source, tmp_path_factory.mktemp("shallow") / "package", layers=1).output
+    folder = tmp_path_factory.mktemp("shallow") / "package"
+    return semiopen.pack(source, folder, layers=1, allow_fewer_layers=True).output

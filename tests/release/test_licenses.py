@@ -147,7 +147,9 @@ def test_an_export_can_have_a_passphrase_and_cannot_return_to_its_own_home(site)
     path, passphrase = site.folder / "export.json", site.folder / "passphrase"
     passphrase.write_text("in transit")
     site.builder.export_keys(site.package, path, export_passphrase_file=passphrase)
-    key = semiopen.KeyStore(site.builder_home)._seal(semiopen.inspect(site.package).seal_id)[1]
+    key = semiopen.KeyStore(site.builder_home)._keyring.seal(
+        semiopen.inspect(site.package).seal_id
+    )[1]
     assert base64.b64encode(key) not in path.read_bytes()
     assert site.ledger.import_keys(path, export_passphrase_file=passphrase) == 1
     with pytest.raises(semiopen.LicenseError, match="exported from this home"):

@@ -55,5 +55,5 @@ def isolated_client(folder):
             yield
         finally:
             close_session()
-    assert [request.path for request in decoy.requests] == []
+    assert not decoy.requests, [request.path for request in decoy.requests]
     assert remote_hosts == []

@@ -7,15 +7,19 @@ from typing import Any
 
 from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.files import StrPath, user_path
+from semiopen.formats.home import home_folder
+from semiopen.runtime.arguments import as_list
 from semiopen.runtime.hub import HUB_OPTIONS
 from semiopen.vendor_sdk.audit import studies
-from semiopen.vendor_sdk.audit.bench import open_bench
+from semiopen.vendor_sdk.audit.bench import Bench, open_bench
 from semiopen.vendor_sdk.audit.campaign import Campaign
 from semiopen.vendor_sdk.audit.deployments import SOLID, check_spec
 from semiopen.vendor_sdk.audit.results import AuditReport
-from semiopen.vendor_sdk.audit.settings import Settings, as_list
+from semiopen.vendor_sdk.audit.settings import Settings
+from semiopen.vendor_sdk.audit.summary import strongest
 from semiopen.vendor_sdk.planning import check_disk
 from semiopen.vendor_sdk.progress import Progress, silent
+from semiopen.vendor_sdk.release.history import note_audit
 from semiopen.vendor_sdk.solid.selection import checked_epsilon
 from semiopen.vendor_sdk.sources.checkpoint import find_model
 
@@ -43,7 +47,27 @@ def audit(
     with _campaign(source, output, "audit", progress, options) as campaign:
         places = [campaign.deployment(spec, epsilon) for spec in specs]
         campaign.attack(list({place.name: place for place in places}.values()))
-        return campaign.report()
+        report = campaign.report()
+        if campaign.bench.ranks.is_main:
+            _note_in_home(report, campaign.bench)
+        return report
+
+
+def _note_in_home(report: AuditReport, bench: Bench) -> None:
+    for place in report.deployments:
+        best = strongest([run for run in report.runs if run.deployment == place.name])
+        kind, _, depth = place.name.partition(":")
+        note_audit(
+            home_folder(),
+            report=str(bench.workspace.output),
+            source_sha256=bench.source_sha256,
+            deployment=place.name,
+            source=report.victim.source.name,
+            sealed_layers=int(depth) if kind == "bottom" else None,
+            attack=best.attack,
+            query_tokens=best.query_tokens,
+            ratio=best.ratio,
+        )
 
 
 def study(

@@ -22,8 +22,8 @@ from semiopen.vendor_sdk.audit.results import BenchmarkScore
 from semiopen.vendor_sdk.audit.scores import HeldOut
 from semiopen.vendor_sdk.audit.settings import Settings
 from semiopen.vendor_sdk.audit.workspace import Workspace, key_of
-from semiopen.vendor_sdk.inventory import weights_digest
-from semiopen.vendor_sdk.keys.store import KeyStore
+from semiopen.vendor_sdk.inventory import digest_weights
+from semiopen.vendor_sdk.keys.keyring import Keyring
 from semiopen.vendor_sdk.progress import Progress, silent
 from semiopen.vendor_sdk.samples import default_samples
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint, find_model
@@ -49,7 +49,7 @@ class Bench:
         context = getattr(config, "max_position_embeddings", None) or settings.length
         self.length = min(settings.length, context)
         self._encoder = text.Encoder(self.tokenizer, config.vocab_size, self.length)
-        self._digest = weights_digest(victim.checkpoint, victim.inventory)
+        self.source_sha256 = digest_weights(victim.checkpoint, victim.inventory).whole
         for caveat in untried_bases(victim.checkpoint, [donor.model_name for donor in donors]):
             self.warn(caveat)
         self.shipped_depth = None if settings.ignore_packed else self._shipped_depth()
@@ -66,7 +66,11 @@ class Bench:
         self._left_out = len(pieces) - len(self._pieces)
         progress("Scoring the model", 0, 1)
         self.held_out = HeldOut(rows, victim, self.ranks)
-        model = (self._digest, config.to_json_string(), importlib.metadata.version("semiopen"))
+        model = (
+            self.source_sha256,
+            config.to_json_string(),
+            importlib.metadata.version("semiopen"),
+        )
         benchmarks = [(each.name, each.fingerprint()) for each in settings.benchmarks]
         self.key = key_of(model, rows, rows.shape, benchmarks, items)
 
@@ -164,8 +168,8 @@ class Bench:
 
     def _shipped_depth(self) -> int | None:
         """The least depth at which this home has packed these weights."""
-        seals = KeyStore().catalog().seals.values()
-        depths = (seal.sealed_layers for seal in seals if seal.source_sha256 == self._digest)
+        seals = Keyring().catalog().seals.values()
+        depths = (seal.sealed_layers for seal in seals if seal.source_sha256 == self.source_sha256)
         return min(depths, default=None)
 
 

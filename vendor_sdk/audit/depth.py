@@ -10,12 +10,14 @@ from semiopen.vendor_sdk.audit.tuning import Tuning
 from semiopen.vendor_sdk.audit.verdict import LOWER_BOUND, general_caveats
 
 
-def audited_depth(campaign: Campaign, limit: float, only: int | None) -> tuple[int, Audit]:
-    """The fewest layers at which no attack passes `limit`, at any of the budgets."""
+def audited_depth(
+    campaign: Campaign, limit: float, only: int | None, least: int
+) -> tuple[int, Audit]:
+    """The fewest layers, from `least` up, at which no attack passes `limit`, at any budget."""
     bench, tried = campaign.bench, dict[int, Run]()
     # Sealing what has shipped open cannot help. Below that, in order: recovery is not monotone.
-    deepest = bench.shipped_depth or campaign.victim.depth - 1
-    for depth in range(1, deepest + 1) if only is None else [only]:
+    deepest = max(least, bench.shipped_depth or campaign.victim.depth - 1)
+    for depth in range(least, deepest + 1) if only is None else [only]:
         place = campaign.deployment(f"bottom:{depth}")
         best = tried[depth] = strongest(campaign.attack([place], stop_above=limit))
         if best.ratio is None or not exceeds(best, limit):

@@ -9,7 +9,7 @@ from huggingface_hub import metadata_load
 
 from semiopen.formats.errors import SourceError
 from semiopen.vendor_sdk.audit.network import Victim
-from semiopen.vendor_sdk.inventory import weights_digest
+from semiopen.vendor_sdk.inventory import digest_weights
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
 from semiopen.vendor_sdk.streaming import StreamedModel
 
@@ -21,7 +21,7 @@ class Donor:
         if self.name in ("random", "none", *(donor.name for donor in earlier)):
             self.name += f" (donor {len(earlier) + 1})"
         self._model = StreamedModel(checkpoint)
-        self.digest = weights_digest(checkpoint, self._model.inventory)
+        self.digest = digest_weights(checkpoint, self._model.inventory).whole
         self._victim = victim
 
     def check_fits(self, names: Collection[str]) -> None:

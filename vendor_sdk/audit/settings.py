@@ -3,10 +3,11 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import cast
 
 from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.files import StrPath
+from semiopen.runtime.arguments import as_list
 from semiopen.vendor_sdk.audit.attacks import ATTACKS, DONOR, ROW_LENGTH, Preset
 from semiopen.vendor_sdk.audit.benchmarks import Benchmark, harness_benchmarks, read_eval
 from semiopen.vendor_sdk.counts import read_count
@@ -14,14 +15,8 @@ from semiopen.vendor_sdk.ranks import Ranks
 from semiopen.vendor_sdk.samples import read_samples
 from semiopen.vendor_sdk.solid.scoring import SEEDS
 
-_T = TypeVar("_T")
 _MAX_QUERIES = 10**9
 _MAX_SEEDS = 20
-
-
-def as_list(given: _T | Sequence[_T]) -> list[_T]:
-    is_many = isinstance(given, Sequence) and not isinstance(given, str)
-    return list(cast(Sequence[_T], given)) if is_many else [cast(_T, given)]
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,10 @@ class SealRecord(Record):
     root: Sha256
     manifest_sha256: Sha256
     source_sha256: Sha256
+    layer_sha256: list[Sha256]  # Of every layer's weights, open ones too, from the bottom.
     sealed_layers: Count
     created: Count
+    rekeyed_from: RandomId | None = None
     audit: Audit | None = None
 
 
@@ -53,6 +55,8 @@ class Catalog(Record):
     grant_keys: dict[Sha256, GrantKeyRecord] = Field(default_factory=dict)
     seals: dict[RandomId, SealRecord] = Field(default_factory=dict)
     holders: dict[RandomId, HolderRecord] = Field(default_factory=dict)
+    # When each seal or grant key was taken out of use. Its secret is kept.
+    retired: dict[RandomId | Sha256, Count] = Field(default_factory=dict)
 
 
 class Contents(Record):
@@ -79,6 +83,7 @@ class Contents(Record):
                 grant_keys=_union(ours.grant_keys, theirs.grant_keys),
                 seals=_union(ours.seals, theirs.seals),
                 holders=_union(ours.holders, theirs.holders),
+                retired=theirs.retired | ours.retired,
             ),
             secrets=_union(self.secrets, other.secrets),
         )

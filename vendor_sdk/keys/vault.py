@@ -19,7 +19,7 @@ from semiopen.formats.files import StrPath, read_capped, user_path, write_privat
 from semiopen.formats.signing import PublicKey
 from semiopen.vendor_sdk.keys.records import Catalog, Contents
 
-_MAX_FILE_BYTES = 256 << 20
+_MAX_FILE_BYTES = 1 << 30
 _MAX_PASSPHRASE_BYTES = 4096
 _CONTEXT = b"semiopen.keystore.v1"
 
@@ -66,7 +66,10 @@ class Vault:
 
     def write(self, contents: Contents, *, replace: bool = True) -> None:
         file = _File.model_construct(**dict(self.encode(contents)))
-        write_private(self.path, file.to_bytes(indent=1), replace=replace)
+        data = file.to_bytes(indent=1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise KeyStoreError(f"{self.path} would pass the limit of {_MAX_FILE_BYTES:,} bytes.")
+        write_private(self.path, data, replace=replace)
 
     def decode(self, file: VaultFile) -> Contents:
         if file.locked is not None:

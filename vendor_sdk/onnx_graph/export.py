@@ -19,7 +19,11 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, get_layer_types
 from semiopen.formats.graph import GraphLayout
 from semiopen.formats.shard import STEM_PREFIX
 from semiopen.formats.tensor_files import TensorSpec
-from semiopen.runtime.enclave.torch_engine.anatomy import attention_windows, unsupported
+from semiopen.runtime.enclave.torch_engine.anatomy import (
+    attention_windows,
+    rotary_depends_on_length,
+    unsupported,
+)
 from semiopen.runtime.enclave.torch_engine.bottom import BoundaryReached, stop_at_boundary
 from semiopen.runtime.enclave.torch_engine.skeleton import Skeleton
 from semiopen.vendor_sdk.onnx_graph import WITHOUT_ONNX
@@ -86,8 +90,7 @@ def export_graph(
     config: PreTrainedConfig, entries: Mapping[str, TensorSpec], depth: int
 ) -> tuple[bytes, GraphLayout]:
     """`entries` are the shard's tensors, by their names in it."""
-    rotary = str(getattr(config, "rope_parameters", None))
-    if "dynamic" in rotary or "longrope" in rotary:
+    if rotary_depends_on_length(config):
         raise unsupported(
             config.model_type, "its rotary scaling changes with the length", WITHOUT_ONNX
         )

@@ -12,6 +12,7 @@ from semiopen.formats.files import sha256_file
 from semiopen.formats.manifest import MANIFEST_FILE, Manifest
 from semiopen.formats.oms import SIGNATURE_FILE
 from semiopen.formats.package import SignedPackage, open_package
+from semiopen.vendor_sdk.lineage import layer_words
 from semiopen.vendor_sdk.push._remote import Remote
 
 MAX_COMMITS = 200
@@ -50,7 +51,7 @@ class Survey:
         plaintext = [
             name
             for name in sorted(filter(_WEIGHTS.fullmatch, self._remote.tree(commit)))
-            if name not in signed or signed[name] != self._digest(commit, name)
+            if name not in signed or signed[name] != self.digest(commit, name)
         ]
         return Contents(package, plaintext)
 
@@ -63,7 +64,10 @@ class Survey:
                     "Push to a new repo. Deleting them would leave them in this one's history.",
                 )
 
-    def history_warnings(self, tips: Iterable[str], manifest: Manifest) -> list[str]:
+    def check_history(
+        self, tips: Iterable[str], manifest: Manifest, allow_fewer_layers: bool
+    ) -> list[str]:
+        """Returns the warnings."""
         messages = []
         commits = dict.fromkeys(tips)
         for tip in list(commits):
@@ -84,15 +88,27 @@ class Survey:
         earlier = {commit: each.package.manifest for commit, each in found.items() if each.package}
         if earlier:
             commit, least = min(earlier.items(), key=lambda item: item[1].sealed_layers)
-            first, last = least.sealed_layers, manifest.sealed_layers - 1
-            if first <= last:
-                layers = f"layer {last}" if first == last else f"layers {first} to {last}"
+            if least.sealed_layers < manifest.sealed_layers:
+                layers = layer_words(range(least.sealed_layers, manifest.sealed_layers))
                 messages.append(
                     f"The repo's history exposes {layers}, which this package seals: commit "
-                    f"{commit[:12]} holds {least.name} {least.version} with only {first} sealed. "
-                    f"{_NEW_REPO}"
+                    f"{commit[:12]} holds {least.name} {least.version} with only "
+                    f"{least.sealed_layers} sealed. {_NEW_REPO}"
                 )
+            if not allow_fewer_layers:
+                self._refuse_to_unseal(list(earlier.values()), manifest)
         return messages
+
+    def _refuse_to_unseal(self, earlier: list[Manifest], manifest: Manifest) -> None:
+        deepest = max(earlier, key=lambda each: each.sealed_layers)
+        is_there = any(each.package_id == manifest.package_id for each in earlier)
+        if deepest.sealed_layers > manifest.sealed_layers and not is_there:
+            layers = layer_words(range(manifest.sealed_layers, deepest.sealed_layers))
+            raise SemiOpenError(
+                f"This package leaves open {layers}, which {deepest.name} {deepest.version} in "
+                f"{self._remote.repo_id} seals.",
+                "Pack with as many layers, or pass --allow-fewer-layers.",
+            )
 
     def _package(self, commit: str) -> SignedPackage | None:
         tree, names = self._remote.tree(commit), (MANIFEST_FILE, SIGNATURE_FILE)
@@ -109,7 +125,7 @@ class Survey:
                 self._packages[blobs] = None  # So nothing vouches for the weights beside it.
         return self._packages[blobs]
 
-    def _digest(self, commit: str, name: str) -> str:
+    def digest(self, commit: str, name: str) -> str:
         file = self._remote.tree(commit)[name]
         if file.lfs is not None:
             return file.lfs.sha256

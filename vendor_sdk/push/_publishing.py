@@ -17,15 +17,17 @@ from semiopen.formats.errors import (
     SourceError,
 )
 from semiopen.formats.files import StrPath, read_carried, sha256_file, user_path
+from semiopen.formats.home import home_folder, is_own_root
 from semiopen.formats.oms import SIGNATURE_FILE
-from semiopen.formats.package import DERIVED_FILE, SignedPackage, loader_would_read, open_package
+from semiopen.formats.package import SignedPackage, loader_would_read
 from semiopen.runtime.hub import COMMIT_ID, is_ref_name
 from semiopen.runtime.hub_access import HubAccess, client_failures, failed_status
-from semiopen.runtime.verification import check_signer, unchecked_signer
+from semiopen.runtime.verification import check_signer, open_vendors_package, unchecked_signer
 from semiopen.vendor_sdk.progress import Progress, silent
 from semiopen.vendor_sdk.push._exposure import Survey
 from semiopen.vendor_sdk.push._remote import NO_SUCH_ROUTE, Remote, RepoState, is_same_file
 from semiopen.vendor_sdk.push._upload import stage, upload
+from semiopen.vendor_sdk.release.history import note_push
 
 _REPO_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
 _RUN_AGAIN = "Run the same push again: finished files are not sent twice."
@@ -55,6 +57,7 @@ def push(
     revision: str | None = None,
     tag: str | None = None,
     allow_public: bool = False,
+    allow_fewer_layers: bool = False,
     vendor_key: StrPath | None = None,
     progress: Progress = silent,
 ) -> PushResult:
@@ -73,11 +76,15 @@ def push(
     progress("Verifying the package", 0, 1)
     signed = _verified(package, vendor_key)
     with tempfile.TemporaryDirectory(prefix="semiopen-push-") as scratch, access.confined():
-        job = _Push(signed, Remote(access, repo_id, Path(scratch)), branch, tag, allow_public)
+        remote = Remote(access, repo_id, Path(scratch))
+        job = _Push(signed, remote, branch, tag, allow_public, allow_fewer_layers)
         try:
-            return job.run(progress)
+            result = job.run(progress)
         except client_failures() as error:
             raise job.explain(error) from None
+    if is_own_root(signed.manifest.root):
+        note_push(home_folder(), signed.manifest.seal_id, result.url, result.commit, tag)
+    return result
 
 
 def _check_names(repo_id: str, branch: str, tag: str | None) -> None:
@@ -104,22 +111,13 @@ def _read_token(path: StrPath, token: str | bool | None) -> str:
 
 
 def _verified(package: StrPath, vendor_key: StrPath | None) -> SignedPackage:
-    folder = user_path(package).absolute()
-    if not folder.is_dir():
-        raise SourceError(
-            f"There is no folder {package}.", "Give the folder that `semiopen pack` wrote."
-        )
-    signed = open_package(folder)
+    signed = open_vendors_package(package, "push")
     if check_signer(signed, vendor_key) == "unchecked":
         raise SignerError(unchecked_signer(signed))
-    if (folder / DERIVED_FILE).exists():
-        raise SourceError(
-            f"{package} is a saved fine-tune, and push publishes only what the vendor signed.",
-            "Upload the whole folder with `hf upload`.",
-        )
     if failures := signed.file_failures():
         raise IntegrityError(
-            f"In {folder}: {' '.join(failures)}", "Move unsigned files away, or pack again."
+            f"In {signed.folder}: {' '.join(failures)}",
+            "Move unsigned files away. After an edit, run `semiopen sign`.",
         )
     return signed
 
@@ -132,9 +130,10 @@ class _Push:
         branch: str,
         tag: str | None,
         allow_public: bool,
+        allow_fewer_layers: bool,
     ) -> None:
         self.package, self.remote, self.branch, self.tag = package, remote, branch, tag
-        self.allow_public = allow_public
+        self.allow_public, self.allow_fewer_layers = allow_public, allow_fewer_layers
         signature = sha256_file(package.folder / SIGNATURE_FILE)
         self.digests = package.digests | {SIGNATURE_FILE: signature}
         self.survey = Survey(remote)
@@ -164,7 +163,9 @@ class _Push:
                 f"{self.tag!r}, at commit {tagged[:12]}.",
                 "A tag is never moved: choose another.",
             )
-        messages = self.survey.history_warnings(tips.values(), self.package.manifest)
+        messages = self.survey.check_history(
+            tips.values(), self.package.manifest, self.allow_fewer_layers
+        )
         if refs is None:
             messages.append("This hub lists no branches or tags, so the others were not checked.")
         for message in messages:
@@ -219,7 +220,14 @@ class _Push:
                 "Check the repo's name. To replace that package, delete it on the hub first.",
             )
         others = sorted(self.remote.tree(parent).keys() - self.digests.keys())
-        stale = [name for name in others if earlier and name in earlier.digests]
+        stale = [
+            name
+            for name in others
+            if parent
+            and earlier
+            and name in earlier.digests
+            and earlier.digests[name] == self.survey.digest(parent, name)
+        ]
         if spoilers := [name for name in others if name not in stale and loader_would_read(name)]:
             raise SemiOpenError(
                 f"{self.remote.repo_id} holds {', '.join(spoilers[:3])}, which no package signed "

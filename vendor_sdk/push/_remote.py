@@ -105,7 +105,7 @@ class Remote:
             if failed_status(error) == 400:
                 raise SemiOpenError(
                     f"The hub rejects the metadata in README.md: {self.access.describe(error)}.",
-                    "Mend the source's model card, and pack again.",
+                    "Mend it, and run `semiopen sign`.",
                 ) from None
 
 

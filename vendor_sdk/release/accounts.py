@@ -60,6 +60,11 @@ def require_license(database: sql.Connection, license_id: str) -> LicenseState:
     return state
 
 
+def all_licenses(database: sql.Connection) -> list[LicenseState]:
+    query = sql.select(licenses.c.license_id).order_by(sql.text("rowid"))
+    return [require_license(database, each) for each in database.execute(query).scalars().all()]
+
+
 def open_account(database: sql.Connection, terms: Terms, spent: int = 0) -> None:
     database.execute(
         licenses.insert().values(

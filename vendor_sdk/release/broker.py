@@ -41,7 +41,7 @@ def serve_broker(
             stacklevel=2,
         )
     licensing = Licensing(passphrase_file=passphrase_file)
-    licensing._store._read()  # Asks for any passphrase now, while someone is there to type it.
+    licensing._keyring.read()  # Asks for any passphrase now, while someone is there to type it.
     with listening(join_address(host, port)) as listener:
         listener.listen()
         _log.info("Ready on %s://%s", "https" if tls else "http", address_of(listener))

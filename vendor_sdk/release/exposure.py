@@ -1,5 +1,6 @@
-"""Comparing the tokens licensed for some weights with the queries that their audit tried."""
+"""Warning a vendor of what a change to licences or seals has brought about."""
 
+import time
 import warnings
 from collections.abc import Iterable
 
@@ -34,3 +35,29 @@ def warn_past_audit(catalog: Catalog, seal: SealRecord, licenses: Iterable[Licen
         SemiOpenWarning,
         stacklevel=3,
     )
+
+
+def warn_of_stranded(catalog: Catalog, seal: SealRecord, licenses: Iterable[LicenseState]) -> None:
+    """After `seal` was retired."""
+    now = time.time()
+    live = [
+        state
+        for state in licenses
+        if state.terms.package_id == seal.package_id and state.status(now) in ("active", "moved")
+    ]
+    affected = [state for state in live if seal.seal_id in state.terms.seal_ids]
+    served = {s.terms.customer for s in live if set(s.terms.seal_ids) - catalog.retired.keys()}
+    if stranded := sorted({state.terms.customer for state in affected} - served):
+        warnings.warn(
+            f"These customers have no licence for another seal of {seal.name} {seal.version}: "
+            f"{', '.join(stranded)}. `semiopen license renew --add-seal` gives them one.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
+    if any(state.moved_at is not None for state in affected):
+        warnings.warn(
+            "The broker still releases this seal's key. Run `semiopen keys export` here, and "
+            "`keys import` there.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )

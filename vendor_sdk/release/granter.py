@@ -1,59 +1,54 @@
 """Deciding a licensed request, whether it came over HTTP or as a file."""
 
-import datetime
 import logging
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import sqlalchemy as sql
 from sqlalchemy.dialects.sqlite import insert
 
+from semiopen.formats.documents import Document
 from semiopen.formats.errors import GrantError, MissingKeyError, SemiOpenError
 from semiopen.formats.license import Terms, terms_sha256
 from semiopen.formats.release import (
-    SIMULATED,
+    MAX_TRANSIT_SECONDS,
     Answer,
     Challenge,
     Check,
     HolderProof,
+    Inquiry,
     Lease,
     Request,
+    Standing,
     Statement,
     Usage,
 )
-from semiopen.formats.signing import PublicKey
-from semiopen.vendor_sdk.evidence import EvidenceVerifier, policy_failures
-from semiopen.vendor_sdk.keys.store import KeyStore
+from semiopen.formats.signing import Envelope, PublicKey
+from semiopen.vendor_sdk.evidence import EvidenceVerifier
+from semiopen.vendor_sdk.keys.keyring import Keyring
 from semiopen.vendor_sdk.release import nonces
 from semiopen.vendor_sdk.release.accounts import LicenseState, require_license, update_account
+from semiopen.vendor_sdk.release.checks import Platform, all_spent, check_evidence, check_in_force
 from semiopen.vendor_sdk.release.grants import Failures, SealKeys
 from semiopen.vendor_sdk.release.ledger import Ledger, enclaves, grants, offline_nonces, revisions
 
 _log = logging.getLogger("semiopen.broker")
 
 _HTTP_TRANSIT_SECONDS = 60
-_AIR_GAP_TRANSIT_SECONDS = 30 * 86_400
 _DOWNLOADS_PER_LICENSE = 4
-
-
-@dataclass(frozen=True)
-class _Machine:
-    measurement: str | None = None
-    chip_id: str | None = None
 
 
 class Granter:
     """Safe across threads."""
 
-    def __init__(self, store: KeyStore, ledger: Ledger, download: bool) -> None:
-        self._store = store
-        self._store_lock = threading.Lock()
+    def __init__(self, keyring: Keyring, ledger: Ledger, download: bool) -> None:
+        self._keyring = keyring
+        self._keyring_lock = threading.Lock()
         self._ledger = ledger
-        self._offline_verifier = EvidenceVerifier(store.home / "evidence", download=False)
-        self._verifier = EvidenceVerifier(store.home / "evidence", download=download)
+        self._offline_verifier = EvidenceVerifier(keyring.home / "evidence", download=False)
+        self._verifier = EvidenceVerifier(keyring.home / "evidence", download=download)
         self._download_slots: dict[str, threading.Semaphore] = {}
 
     def challenge(self) -> Challenge:
@@ -61,9 +56,12 @@ class Granter:
 
     def check_health(self) -> None:
         """Raises unless the key store and the ledger can be read, and grants can be signed."""
-        with self._store_lock:
-            for root in {seal.root for seal in self._store._read().catalog.seals.values()}:
-                self._store._grant_key(root)
+        with self._keyring_lock:
+            catalog = self._keyring.read().catalog
+            for root in {
+                s.root for name, s in catalog.seals.items() if name not in catalog.retired
+            }:
+                self._keyring.grant_key(root)
         with self._ledger.transaction() as database:
             database.execute(sql.select(revisions.c.sha256).limit(1))
 
@@ -71,20 +69,26 @@ class Granter:
         now, failures = int(time.time()), Failures()
         enclave_key = PublicKey.load(request.claims.enclave_key, "The request's enclave_key")
         # A stranger learns nothing more, and sets off no download.
-        state = self._holders_license(request, failures)
+        claims = request.claims
+        has_terms = request.terms and terms_sha256(request.terms) == claims.license_sha256
+        proven = HolderProof(request_sha256=claims.request_sha256)
+        state = self._holders_license(
+            claims.license_sha256 if has_terms else None, request.holder_proof, proven, failures
+        )
         if state is None:
             return failures.answer()
         terms = state.terms
+        if keys := self._keys_for(claims.seal_id, terms, failures):
+            keys.check(claims, failures)
         with self._ledger.transaction() as database:
-            if stored := self._stored_answer(database, request, terms.license_id, now):
+            if keys and (stored := self._stored_answer(database, request, terms.license_id, now)):
                 return stored
             self._check_account(database, request, state, enclave_key, now, early := Failures())
-        keys = self._check_package(request, terms, failures)
         with self._verifier_for(terms.license_id, is_doomed=bool(early or failures)) as verifier:
-            machine = _check_evidence(verifier, request, terms, now, failures)  # Outside the lock.
+            machine = check_evidence(verifier, request, terms, now, failures)  # Outside the lock.
 
         with self._ledger.transaction() as database:
-            if stored := self._stored_answer(database, request, terms.license_id, now):
+            if keys and (stored := self._stored_answer(database, request, terms.license_id, now)):
                 return stored
             state = require_license(database, terms.license_id)
             leases = self._check_account(database, request, state, enclave_key, now, failures)
@@ -92,8 +96,9 @@ class Granter:
                 _log.info("Refused %s: %s", terms.license_id, " ".join(map(str, failures)))
                 return failures.answer()
             is_online = nonces.is_fresh(self._ledger.nonce_key, request.claims.nonce, now)
-            transit = _HTTP_TRANSIT_SECONDS if is_online else _AIR_GAP_TRANSIT_SECONDS
-            lease = _next_lease(state, leases + 1, request.claims.unused_tokens, transit, now)
+            transit = _HTTP_TRANSIT_SECONDS if is_online else MAX_TRANSIT_SECONDS
+            seconds_left = min(state.terms.expires, keys.certified.not_after) - now
+            lease = _next_lease(state, leases + 1, claims.unused_tokens, transit, seconds_left)
             answer = keys.grant(request, lease, now)
             _record(database, request, enclave_key, machine, lease, answer, now)
             update_account(database, terms.license_id, spent=state.spent + lease.tokens)
@@ -124,24 +129,40 @@ class Granter:
         _log.info("Returned %d tokens to %s.", returned, statement.license_id)
         return returned
 
-    def _holders_license(self, request: Request, failures: Failures) -> LicenseState | None:
-        digest = request.claims.license_sha256
-        state = None
-        if request.terms is not None and terms_sha256(request.terms) == digest:
-            with self._ledger.transaction() as database:
-                query = sql.select(revisions.c.license_id).where(revisions.c.sha256 == digest)
-                if license_id := database.execute(query).scalar():
-                    state = require_license(database, license_id)
+    def standing(self, signed: Envelope) -> Standing:
+        """Every check that needs no evidence, for the licence's holder. Nothing is debited."""
+        now, failures = int(time.time()), Failures()
+        inquiry = Inquiry.parse(signed.unverified_payload, "The inquiry")
+        state = self._holders_license(inquiry.license_sha256, signed, inquiry, failures)
+        is_fresh = nonces.is_fresh(self._ledger.nonce_key, inquiry.nonce, now)
+        failures.require(Check.NONCE, is_fresh or not state, "The nonce is unknown or stale.")
+        if state is None or not is_fresh:
+            return Standing(failures=list(failures), time=now)
+        check_in_force(state, now, failures)
+        self._keys_for(inquiry.seal_id, state.terms, failures)
+        failures.require(Check.ALLOWANCE, state.tokens_left, all_spent(state.terms))
+        return Standing(
+            failures=list(failures),
+            time=now,
+            expires=state.terms.expires,
+            tokens=state.terms.tokens,
+            tokens_left=state.tokens_left,
+        )
+
+    def _holders_license(
+        self, digest: str | None, proof: Envelope | None, proven: Document, failures: Failures
+    ) -> LicenseState | None:
+        """The licence with these terms, if `proof` is its holder's signature on `proven`."""
+        with self._ledger.transaction() as database:
+            query = sql.select(revisions.c.license_id).where(revisions.c.sha256 == digest)
+            license_id = database.execute(query).scalar()
+            state = require_license(database, license_id) if license_id else None
         failures.require(Check.LICENSE, state, "The licence is not in this ledger.")
         if state is None:
             return None
+        holder = PublicKey(state.terms.holder_key)
         try:
-            is_holders = request.holder_proof is not None and (
-                PublicKey(state.terms.holder_key)
-                .open(request.holder_proof, HolderProof, "The holder's proof")
-                .request_sha256
-                == request.claims.request_sha256
-            )
+            is_holders = proof is not None and holder.open(proof, type(proven), "It") == proven
         except SemiOpenError:
             is_holders = False
         failures.require(Check.HOLDER, is_holders, "The licence's holder did not sign the request.")
@@ -162,22 +183,20 @@ class Granter:
             return None
         return Answer.parse(stored, "The ledger's grant")
 
-    def _check_package(self, request: Request, terms: Terms, failures: Failures) -> SealKeys | None:
-        claims = request.claims
-        is_covered = claims.package_id == terms.package_id and claims.seal_id in terms.seal_ids
+    def _keys_for(self, seal_id: str, terms: Terms, failures: Failures) -> SealKeys | None:
         reason = f"The licence is for another package or seal: {terms.name} {terms.version}."
-        failures.require(Check.PACKAGE, is_covered, reason)
-        if not is_covered:
+        failures.require(Check.PACKAGE, seal_id in terms.seal_ids, reason)
+        if seal_id not in terms.seal_ids:
             return None
         try:
-            with self._store_lock:
-                keys = SealKeys.load(self._store, claims.seal_id)
+            with self._keyring_lock:
+                if seal_id not in self._keyring.catalog().retired:
+                    return SealKeys.load(self._keyring, seal_id)
+            failures.require(Check.RETIREMENT, False, "The vendor has retired this seal.")
         except MissingKeyError as error:
             _log.error("%s", error)
             failures.require(Check.PACKAGE, False, "The keys for this seal are missing or expired.")
-            return None
-        keys.check(claims, failures)
-        return keys
+        return None
 
     @contextmanager
     def _verifier_for(self, license_id: str, is_doomed: bool) -> Iterator[EvidenceVerifier]:
@@ -204,7 +223,7 @@ class Granter:
     ) -> int:
         """Returns the number of leases that this enclave has had."""
         claims, terms = request.claims, state.terms
-        end = datetime.datetime.fromtimestamp(terms.expires, datetime.UTC)
+        check_in_force(state, now, failures)
         is_unused_offline = database.execute(
             sql.select(~offline_nonces.c.is_used).where(
                 offline_nonces.c.license_id == terms.license_id,
@@ -220,19 +239,12 @@ class Granter:
             )
         ).first()
         for check, passed, reason in (
-            (Check.LICENSE, state.moved_at is None, "The licence has moved to a broker's ledger."),
-            (Check.REVOCATION, state.revoked_at is None, "The licence is revoked."),
-            (
-                Check.EXPIRY,
-                now < terms.expires,
-                f"The licence expired at {end:%Y-%m-%d %H:%M} UTC.",
-            ),
             (Check.NONCE, is_issued and not taken.first(), "The nonce is unknown, stale or used."),
             (
                 Check.ALLOWANCE,
                 # Tokens that an enclave still holds are paid for, and it may have time to use them.
                 state.tokens_left or (claims.unused_tokens and enclave),
-                f"The licence's {terms.tokens:,} tokens are spent.",
+                all_spent(terms),
             ),
             (Check.RUNNING, not enclave or enclave.returned is None, "This enclave has stopped."),
         ):
@@ -240,41 +252,16 @@ class Granter:
         return int(enclave.leases) if enclave else 0
 
 
-def _check_evidence(
-    verifier: EvidenceVerifier, request: Request, terms: Terms, now: int, failures: Failures
-) -> _Machine:
-    evidence, machine = request.evidence, _Machine()
-    reason = f"The licence permits {' and '.join(terms.tees)}, not {evidence.tee}."
-    failures.require(Check.TEE_KIND, evidence.tee in terms.tees, reason)
-    if evidence.tee == SIMULATED:
-        report_data: str | None = evidence.report.hex()
-    elif terms.hardware is None:
-        return machine
-    else:
-        appraisal = verifier.appraise(evidence, now)
-        found = policy_failures(appraisal, terms.hardware)
-        for check, reasons in (
-            (Check.AUTHENTICITY, appraisal.failures),
-            (Check.MEASUREMENT, found.measurement),
-            (Check.CHIP, found.chip),
-            (Check.TCB, found.tcb),
-        ):
-            failures.require(check, not reasons, " ".join(reasons))
-        report_data = appraisal.report_data
-        machine = _Machine(appraisal.measurement, appraisal.chip_id)
-    is_bound = report_data == request.claims.report_data.hex()
-    failures.require(Check.BINDING, is_bound, "The evidence does not bind these claims.")
-    return machine
-
-
-def _next_lease(state: LicenseState, number: int, carried: int, transit: int, now: int) -> Lease:
+def _next_lease(
+    state: LicenseState, number: int, carried: int, transit: int, seconds_left: int
+) -> Lease:
     terms = state.terms
     # Topped up to one lease, never added to it, so that a crash can lose no more than one.
     tokens = min(state.tokens_left, max(0, terms.lease_tokens - carried))
     return Lease(
         number=number,
         tokens=tokens,
-        seconds=min(terms.lease_seconds, terms.expires - now),
+        seconds=min(terms.lease_seconds, seconds_left),
         transit_seconds=transit,
         license_id=terms.license_id,
         lease_tokens=terms.lease_tokens,
@@ -289,7 +276,7 @@ def _record(
     database: sql.Connection,
     request: Request,
     enclave_key: PublicKey,
-    machine: _Machine,
+    machine: Platform,
     lease: Lease,
     answer: Answer,
     now: int,

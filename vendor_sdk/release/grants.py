@@ -16,9 +16,9 @@ from semiopen.formats.release import (
     Request,
     SignedGrant,
 )
-from semiopen.formats.signing import Envelope, SigningKey
-from semiopen.vendor_sdk.keys.records import SealRecord
-from semiopen.vendor_sdk.keys.store import KeyStore
+from semiopen.formats.signing import SigningKey
+from semiopen.vendor_sdk.keys.keyring import Keyring
+from semiopen.vendor_sdk.keys.records import GrantKeyRecord, SealRecord
 
 
 class Failures(list[Failure]):
@@ -34,13 +34,13 @@ class Failures(list[Failure]):
 class SealKeys:
     record: SealRecord
     grant_key: SigningKey
-    certificate: Envelope
+    certified: GrantKeyRecord
     content_key: bytes = field(repr=False)
 
     @classmethod
-    def load(cls, store: KeyStore, seal_id: str) -> "SealKeys":
-        record, content_key = store._seal(seal_id)
-        return cls(record, *store._grant_key(record.root), content_key)
+    def load(cls, keyring: Keyring, seal_id: str) -> "SealKeys":
+        record, content_key = keyring.seal(seal_id)
+        return cls(record, *keyring.grant_key(record.root), content_key)
 
     def check(self, claims: Claims, failures: Failures) -> None:
         record = self.record
@@ -72,5 +72,7 @@ class SealKeys:
             issued_at=now,
             wrapped_key=wrapped_key,
         )
-        signed = SignedGrant(grant=self.grant_key.sign(grant), certificate=self.certificate)
+        signed = SignedGrant(
+            grant=self.grant_key.sign(grant), certificate=self.certified.certificate
+        )
         return Answer(granted=signed)

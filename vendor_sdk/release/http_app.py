@@ -13,9 +13,17 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from semiopen.formats.documents import Count, OpenRecord, Record
-from semiopen.formats.errors import FormatError, KeyStoreError, LicenseError, SemiOpenError
+from semiopen.formats.errors import (
+    FormatError,
+    KeyStoreError,
+    LicenseError,
+    ProtocolError,
+    SemiOpenError,
+)
 from semiopen.formats.problems import Problem
+from semiopen.formats.protocols import RELEASE_PROTOCOLS
 from semiopen.formats.release import MAX_MESSAGE_BYTES, Request, Statement
+from semiopen.formats.signing import Envelope
 from semiopen.runtime.enclave.limits import RateLimit
 from semiopen.vendor_sdk.release.granter import Granter
 from semiopen.vendor_sdk.release.http_gate import gate_class
@@ -27,7 +35,7 @@ _MAX_ADDRESSES = 10_000
 
 class _Health(OpenRecord):
     status: str = "ok"
-    protocols: list[Count] = [1]  # noqa: RUF012
+    protocols: list[Count]
 
 
 class _Receipt(OpenRecord):
@@ -76,12 +84,12 @@ def make_app(granter: Granter, max_requests_per_second: int) -> FastAPI:
             _log.error("%s", error)  # It names the broker's own files.
             return _refuse(503, "broker", "The broker cannot use its keys or its ledger.")
         except SemiOpenError as error:
-            status = 400 if isinstance(error, FormatError) else 403
+            status = 400 if isinstance(error, FormatError | ProtocolError) else 403
             return _respond(status, Problem.from_error(error))
 
     def check_health(_: bytes) -> Response:
         granter.check_health()
-        return _respond(200, _Health())
+        return _respond(200, _Health(protocols=[*RELEASE_PROTOCOLS]))
 
     def decide(body: bytes) -> Response:
         answer = granter.decide(Request.parse(body, "The request"))
@@ -90,6 +98,9 @@ def make_app(granter: Granter, max_requests_per_second: int) -> FastAPI:
     def settle(body: bytes) -> Response:
         returned = granter.settle(Statement.parse(body, "The statement"))
         return _respond(200, _Receipt(returned_tokens=returned))
+
+    def tell_standing(body: bytes) -> Response:
+        return _respond(200, granter.standing(Envelope.parse(body, "The inquiry")))
 
     @app.get("/health")
     async def health(request: HttpRequest) -> Response:
@@ -106,6 +117,10 @@ def make_app(granter: Granter, max_requests_per_second: int) -> FastAPI:
     @app.post("/v1/statement")
     async def statement(request: HttpRequest) -> Response:
         return await handle(request, settle)
+
+    @app.post("/v1/standing")
+    async def standing(request: HttpRequest) -> Response:
+        return await handle(request, tell_standing)
 
     return app
 

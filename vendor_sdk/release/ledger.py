@@ -12,6 +12,7 @@ from sqlalchemy import Column, ForeignKey, Integer, LargeBinary, String, Table
 from semiopen.formats.errors import LicenseError, NewerFormatError
 from semiopen.formats.files import sync
 
+LEDGER_FILE = "ledger.sqlite3"
 SCHEMA_VERSION = 1
 
 _metadata = sql.MetaData()
@@ -79,7 +80,29 @@ grants = Table(
     Column("tee", String, nullable=False),
     Column("measurement", String),
     Column("chip_id", String),
-    Column("answer", LargeBinary, nullable=False),
+    Column("answer", LargeBinary),  # Null once restored from a backup.
+)
+pushes = Table(
+    "pushes",
+    _metadata,
+    Column("seal_id", String, primary_key=True),
+    Column("url", String, primary_key=True),
+    Column("revision", String, primary_key=True),  # The tag, or else the commit.
+    Column("is_tag", sql.Boolean, nullable=False),
+    Column("pushed_at", Integer, nullable=False),
+)
+audits = Table(
+    "audits",
+    _metadata,
+    Column("report", String, primary_key=True),  # Its folder.
+    Column("source_sha256", String, primary_key=True),
+    Column("deployment", String, primary_key=True),
+    Column("source", String, nullable=False),
+    Column("sealed_layers", Integer),  # Null unless just the bottom layers were sealed.
+    Column("attack", String, nullable=False),
+    Column("query_tokens", Integer, nullable=False),
+    Column("ratio", sql.Float),
+    Column("audited_at", Integer, nullable=False),
 )
 
 
@@ -87,7 +110,7 @@ class Ledger:
     """Created on first use. Several threads and processes may share it."""
 
     def __init__(self, home: Path) -> None:
-        self.path = home / "ledger.sqlite3"
+        self.path = home / LEDGER_FILE
         if not self.path.exists():
             home.mkdir(0o700, parents=True, exist_ok=True)
             self.path.touch(0o600)  # SQLite gives its journal the same mode.

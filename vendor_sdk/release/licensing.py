@@ -10,13 +10,18 @@ from typing import cast
 
 import sqlalchemy as sql
 
-from semiopen.formats.errors import LicenseError
-from semiopen.formats.files import StrPath, read_capped, read_carried, user_path, write_private
-from semiopen.formats.license import MAX_NONCES, LicenseFile, Terms
-from semiopen.formats.package import open_package
+from semiopen.formats.errors import LicenseError, WrongPackageError
+from semiopen.formats.files import (
+    StrPath,
+    new_file,
+    read_capped,
+    read_carried,
+    user_path,
+    write_private,
+)
+from semiopen.formats.license import MAX_NONCES, LicenseFile, Terms, read_license
 from semiopen.formats.release import (
     MAX_MESSAGE_BYTES,
-    SIMULATED,
     Check,
     Lease,
     RefusalError,
@@ -24,23 +29,16 @@ from semiopen.formats.release import (
     Statement,
 )
 from semiopen.formats.signing import PublicKey, SigningKey
-from semiopen.vendor_sdk.evidence import build_policy
-from semiopen.vendor_sdk.keys.records import SealRecord
-from semiopen.vendor_sdk.keys.store import KeyStore
+from semiopen.vendor_sdk.keys.keyring import Keyring
+from semiopen.vendor_sdk.keys.lookup import seal_in_use, seals_named
 from semiopen.vendor_sdk.release import accounts, transfer
 from semiopen.vendor_sdk.release.accounts import LicenseState
-from semiopen.vendor_sdk.release.exposure import warn_past_audit
+from semiopen.vendor_sdk.release.drafts import Draft, HardwareOptions, checked_terms
+from semiopen.vendor_sdk.release.exposure import warn_of_stranded, warn_past_audit
 from semiopen.vendor_sdk.release.granter import Granter
-from semiopen.vendor_sdk.release.ledger import Ledger, enclaves, grants, licenses
-from semiopen.vendor_sdk.release.terms import (
-    When,
-    check_tees,
-    describe_broker,
-    parse_count,
-    parse_expiry,
-    parse_seconds,
-    warn_of_old_firmware,
-)
+from semiopen.vendor_sdk.release.history import revision_to_pin
+from semiopen.vendor_sdk.release.ledger import Ledger, enclaves, grants
+from semiopen.vendor_sdk.release.terms import When, parse_count, parse_expiry
 
 
 @dataclass(frozen=True)
@@ -63,18 +61,19 @@ class Licensing:
     def __init__(
         self, home: StrPath | None = None, *, passphrase_file: StrPath | None = None
     ) -> None:
-        self._store = KeyStore(home, passphrase_file=passphrase_file)
-        self._ledger = Ledger(self._store.home)
+        self._keyring = Keyring(home, passphrase_file=passphrase_file)
+        self._ledger = Ledger(self._keyring.home)
 
     def issue(
         self,
         package: StrPath,
         output: StrPath,
         *,
-        customer: str,
-        expires: When,
-        tokens: int | str,
-        tee: str | Sequence[str],
+        like: StrPath | None = None,
+        customer: str | None = None,
+        expires: When | None = None,
+        tokens: int | str | None = None,
+        tee: str | Sequence[str] = (),
         broker: str | None = None,
         broker_certificate: StrPath | None = None,
         nonces: int | None = None,
@@ -84,64 +83,46 @@ class Licensing:
         chip_ids: Sequence[str] = (),
         tcb_floors: Sequence[str] = (),
         machines: Sequence[StrPath] = (),
-        vmpl: int = 0,
+        vmpl: int | None = None,
         tdx_statuses: Sequence[str] = (),
         disclose_weights: bool = False,
     ) -> LicenseState:
-        """Write a new licence file for a package, given as its folder or its id."""
-        seal = self._find_seal(package)
-        tees = [tee] if isinstance(tee, str) else list(dict.fromkeys(tee))
-        hardware_terms = measurements or chip_ids or tcb_floors or machines or vmpl or tdx_statuses
-        check_tees(tees, disclose_weights, bool(hardware_terms))
-        hardware = None
-        if SIMULATED not in tees:
-            hardware = build_policy(
-                tees,
-                measurements=measurements,
-                chip_ids=chip_ids,
-                tcb_floors=tcb_floors,
-                machines=machines,
-                vmpl=vmpl,
-                tdx_statuses=tdx_statuses,
-            )
-            warn_of_old_firmware(tees, hardware)
-        now, holder = int(time.time()), SigningKey.generate()
-        allowance = parse_count(tokens, "The allowance")
-        # A request by hand takes days, so those leases are long and large.
-        usual_time, usual_tokens = ("1h", 10**6) if broker else ("30d", 10**8)
+        """Write a new licence file for a package, given as its folder, its id or a seal's id.
+
+        `like`, a licence's id or file, gives every term that is left out. With none, `customer`,
+        `expires`, `tokens` and `tee` are required.
+        """
+        seal, holder = seal_in_use(self._keyring, package), SigningKey.generate()
+        draft = Draft(
+            customer=customer,
+            expires=expires,
+            tokens=tokens,
+            tees=[tee] if isinstance(tee, str) else list(dict.fromkeys(tee)),
+            broker=broker,
+            broker_certificate=broker_certificate,
+            lease_time=lease_time,
+            lease_tokens=lease_tokens,
+            hardware=HardwareOptions(
+                measurements, chip_ids, tcb_floors, machines, vmpl, tdx_statuses
+            ),
+            disclose_weights=disclose_weights,
+        )
+        with self._ledger.transaction() as database:
+            old = None if like is None else _terms_to_carry(database, like)
+            revision = revision_to_pin(database, seal.seal_id)
+        terms = draft.terms(seal, holder.public, old, revision, int(time.time()))
         if nonces is None:
-            nonces = 0 if broker else 100
-        if not (broker or nonces):
+            nonces = 0 if terms.broker else 100
+        if not (terms.broker or nonces):
             raise LicenseError("With neither a broker nor nonces, no request could be made.")
-        fields = {
-            "license_id": secrets.token_hex(16),
-            "revision": 1,
-            "customer": customer,
-            "package_id": seal.package_id,
-            "seal_ids": [seal.seal_id],
-            "name": seal.name,
-            "version": seal.version,
-            "holder_key": holder.public.der,
-            "issued_at": now,
-            "expires": parse_expiry(expires, now),
-            "tees": tees,
-            "hardware": hardware,
-            "tokens": allowance,
-            "lease_tokens": min(usual_tokens, max(1, allowance // 10))
-            if lease_tokens is None
-            else parse_count(lease_tokens, "A lease's size"),
-            "lease_seconds": parse_seconds(lease_time or usual_time, "A lease's time"),
-            "broker": describe_broker(broker, broker_certificate),
-        }
-        terms = _checked_terms(fields)
-        path = _new_file(output)
+        path = new_file(output, LicenseError)
         new_nonces = _draw_nonces(nonces)
-        root, _ = self._store._signing_root(seal.root)
-        self._store._add_holder(terms.license_id, seal.package_id, holder)
+        root, _ = self._keyring.signing_root(seal.root)
+        self._keyring.add_holder(terms.license_id, seal.package_id, holder)
         with self._ledger.transaction() as database:
             accounts.open_account(database, terms)
             state = _publish(database, terms, root, holder, new_nonces, path)
-        warn_past_audit(self._store.catalog(), seal, self.licenses())
+        warn_past_audit(self._keyring.catalog(), seal, self.licenses())
         return state
 
     def renew(
@@ -151,38 +132,52 @@ class Licensing:
         *,
         expires: When | None = None,
         add_tokens: int | str | None = None,
+        add_seal: StrPath | None = None,
         nonces: int = 0,
     ) -> LicenseState:
         """Extend or top up a licence. The customer's file stays good; `output` is a fresh one.
 
         A span in `expires` is added to the present expiry, or to now if that has passed.
+        `add_seal`, a rekeyed package's folder or seal id, then shares the licence's allowance.
         """
+        if (nonces or add_seal is not None) and output is None:
+            raise LicenseError(
+                "New nonces and seals reach the customer only in a file.", "Add -o FILE."
+            )
         if expires is None and add_tokens is None and output is None:
             raise LicenseError("Nothing to renew.", "Give --expires, --add-tokens or -o.")
-        if nonces and output is None:
-            raise LicenseError("New nonces reach the customer only in a file.", "Add -o FILE.")
-        path = None if output is None else _new_file(output)
+        path = None if output is None else new_file(output, LicenseError)
         new_nonces = _draw_nonces(nonces)
         with self._ledger.transaction() as database:
             seal_id = accounts.require_license(database, license_id).terms.seal_ids[0]
-        seal = self._store._seal(seal_id)[0]
-        root, _ = self._store._signing_root(seal.root)
-        holder = self._store._holder(license_id)
+        seal = self._keyring.seal(seal_id)[0]
+        added = None if add_seal is None else seal_in_use(self._keyring, add_seal)
+        if added and added.package_id != seal.package_id:
+            raise WrongPackageError(
+                f"The licence is for {seal.name} {seal.version}, and {add_seal} is another "
+                f"package: {added.name} {added.version}.",
+                "Use `semiopen license issue --like`.",
+            )
+        root, _ = self._keyring.signing_root(seal.root)
+        holder = self._keyring.holder(license_id)
         with self._ledger.transaction() as database:
             state = accounts.require_license(database, license_id)
             if state.revoked_at is not None:
                 raise LicenseError(f"Licence {license_id} is revoked.", "Issue a new one.")
             old, now = state.terms, int(time.time())
             fields = {**dict(old), "revision": old.revision + 1, "issued_at": now}
+            if added and added.seal_id not in old.seal_ids:
+                fields["seal_ids"] = [*old.seal_ids, added.seal_id]
+            fields["hub_revision"] = revision_to_pin(database, fields["seal_ids"][-1])
             if add_tokens is not None:
                 fields["tokens"] += parse_count(add_tokens, "The top-up")
             if expires is not None:
                 fields["expires"] = parse_expiry(expires, max(now, old.expires))
                 if fields["expires"] < old.expires:
                     raise LicenseError("A renewal cannot shorten a licence.", "Revoke it instead.")
-            state = _publish(database, _checked_terms(fields), root, holder, new_nonces, path)
+            state = _publish(database, checked_terms(fields), root, holder, new_nonces, path)
         if add_tokens is not None:
-            warn_past_audit(self._store.catalog(), seal, self.licenses())
+            warn_past_audit(self._keyring.catalog(), seal, self.licenses())
         return state
 
     def revoke(self, license_id: str) -> LicenseState:
@@ -199,11 +194,21 @@ class Licensing:
             )
         return state
 
+    def retire(self, seal: StrPath) -> str:
+        """Release a seal's key no more, for good. Takes its package's folder or its id.
+
+        Returns the seal's id. A running enclave stops when its lease ends.
+        """
+        records = seals_named(self._keyring, seal)
+        if str(seal).strip().lower() == records[0].package_id:
+            raise LicenseError(f"{seal} is a package's id.", "Give the seal's, or its folder.")
+        self._keyring.retire(records[0].seal_id)
+        warn_of_stranded(self._keyring.catalog(), records[0], self.licenses())
+        return records[0].seal_id
+
     def licenses(self) -> list[LicenseState]:
-        query = sql.select(licenses.c.license_id).order_by(sql.text("rowid"))
         with self._ledger.transaction() as database:
-            ids = database.execute(query).scalars().all()
-            return [accounts.require_license(database, license_id) for license_id in ids]
+            return accounts.all_licenses(database)
 
     def grants(self, license_id: str | None = None) -> list[GrantRecord]:
         """The log, oldest first."""
@@ -238,7 +243,7 @@ class Licensing:
         if answer.granted is None:
             hint = f"Send {path} back, and the enclave will make a new request."
             raise RefusalError(answer.failures, hint if needs_new_nonce else None)
-        root = PublicKey(self._store.catalog().roots[parsed.claims.root_fingerprint].public_key)
+        root = PublicKey(self._keyring.catalog().roots[parsed.claims.root_fingerprint].public_key)
         return cast(Lease, answer.granted.open(root).lease)
 
     def settle(self, statement: StrPath) -> int:
@@ -250,9 +255,9 @@ class Licensing:
         self, package: StrPath, output: StrPath, *, export_passphrase_file: StrPath | None = None
     ) -> int:
         """Write a package's keys and licences for a broker, which becomes their one ledger."""
-        package_id = self._find_seal(package).package_id
+        package_id = seals_named(self._keyring, package)[0].package_id
         return transfer.export_package(
-            self._store, self._ledger, package_id, user_path(output), export_passphrase_file
+            self._keyring, self._ledger, package_id, user_path(output), export_passphrase_file
         )
 
     def import_keys(
@@ -264,41 +269,26 @@ class Licensing:
         `reopen`, since its later usage and revocation are unknown here.
         """
         return transfer.import_package(
-            self._store, self._ledger, user_path(file), export_passphrase_file, reopen
+            self._keyring, self._ledger, user_path(file), export_passphrase_file, reopen
         )
 
     def _granter(self, download: bool) -> Granter:
-        return Granter(self._store, self._ledger, download)
-
-    def _find_seal(self, package: StrPath) -> SealRecord:
-        folder = user_path(package)
-        if folder.is_dir():
-            return self._store._seal(open_package(folder).manifest.seal_id)[0]
-        seals = [s for s in self._store.catalog().seals.values() if s.package_id == str(package)]
-        if not seals:
-            raise LicenseError(f"{package} is neither a package's folder nor an id of this home's.")
-        return max(seals, key=lambda seal: seal.created)
+        return Granter(self._keyring, self._ledger, download)
 
 
-def _checked_terms(fields: dict[str, object]) -> Terms:
-    fields = {"format": Terms.FORMAT, "format_version": Terms.VERSION, **fields}
-    terms = Terms.from_fields(fields, "The licence")
-    if terms.expires <= terms.issued_at:
-        raise LicenseError("The licence's expiry has passed.", "Give a later --expires.")
-    return terms
+def _terms_to_carry(database: sql.Connection, like: StrPath) -> Terms:
+    """From the ledger, since a file knows nothing of later renewals or a revocation."""
+    license_id = read_license(like).terms.license_id if user_path(like).is_file() else str(like)
+    state = accounts.require_license(database, license_id)
+    if state.revoked_at is not None:
+        raise LicenseError(f"Licence {license_id} is revoked.", "Give the terms in full.")
+    return state.terms
 
 
 def _draw_nonces(count: int) -> list[str]:
     if not 0 <= count <= MAX_NONCES:
         raise LicenseError(f"A licence may hold up to {MAX_NONCES:,} nonces.")
     return [secrets.token_hex(16) for _ in range(count)]
-
-
-def _new_file(output: StrPath) -> Path:
-    path = user_path(output)
-    if path.exists() or not path.parent.is_dir():
-        raise LicenseError(f"{path} exists, or its folder does not.", "Choose a new file name.")
-    return path
 
 
 def _is_answer(path: Path) -> bool:

@@ -5,7 +5,7 @@ import secrets
 import time
 from typing import BinaryIO
 
-from semiopen.formats.errors import KeyStoreError, SemiOpenError
+from semiopen.formats.errors import GrantError, KeyStoreError, SemiOpenError
 from semiopen.formats.problems import Problem
 from semiopen.formats.release import (
     MAX_MESSAGE_BYTES,
@@ -14,15 +14,17 @@ from semiopen.formats.release import (
     Check,
     Request,
 )
-from semiopen.vendor_sdk.keys.store import KeyStore
+from semiopen.vendor_sdk.keys.keyring import Keyring
 from semiopen.vendor_sdk.release.grants import Failures, SealKeys
 
 
 class LocalGranter:
     """Needs no licence: whoever can open the key store has the key anyway."""
 
-    def __init__(self, store: KeyStore, seal_id: str) -> None:
-        self._keys = SealKeys.load(store, seal_id)
+    def __init__(self, keyring: Keyring, seal_id: str) -> None:
+        if seal_id in keyring.catalog().retired:
+            raise GrantError(f"Seal {seal_id} is retired.", "Use a package with a newer seal.")
+        self._keys = SealKeys.load(keyring, seal_id)
         self._nonces: set[str] = set()
 
     def challenge(self) -> bytes:
@@ -60,7 +62,7 @@ def grant_over_pipes(seal_id: str, requests: BinaryIO, answers: BinaryIO) -> boo
             os.stat(passphrase_file), os.fstat(requests.fileno())
         ):
             raise KeyStoreError("SEMIOPEN_PASSPHRASE_FILE cannot be standard input when loading.")
-        granter = LocalGranter(KeyStore(), seal_id)
+        granter = LocalGranter(Keyring(), seal_id)
     except SemiOpenError as error:
         answers.write(Problem.from_error(error).to_bytes() + b"\n")
         return False

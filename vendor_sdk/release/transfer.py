@@ -10,10 +10,10 @@ from pydantic import Field
 
 from semiopen.formats.documents import Base64, Count, Document, RandomId, Record, Sha256
 from semiopen.formats.errors import KeyStoreError, LicenseError, SemiOpenWarning
-from semiopen.formats.files import StrPath, read_carried, write_private
+from semiopen.formats.files import StrPath, new_file, read_carried, write_private
 from semiopen.formats.license import Terms
 from semiopen.formats.signing import Envelope, PublicKey
-from semiopen.vendor_sdk.keys.store import KeyStore
+from semiopen.vendor_sdk.keys.keyring import Keyring
 from semiopen.vendor_sdk.keys.vault import Vault, VaultFile, read_passphrase
 from semiopen.vendor_sdk.release.accounts import (
     add_nonces,
@@ -61,17 +61,16 @@ class _Export(Document):
 
 
 def export_package(
-    store: KeyStore, ledger: Ledger, package_id: str, path: Path, passphrase_file: StrPath | None
+    keyring: Keyring, ledger: Ledger, package_id: str, path: Path, passphrase_file: StrPath | None
 ) -> int:
     """Returns the number of licences, which this ledger then no longer grants."""
     vault = Vault(path, None)
     if passphrase_file is not None:
         vault.passphrase = read_passphrase(passphrase_file, "the export")
-    contents = store._for_broker(package_id)
+    contents = keyring.for_broker(package_id)
     (fingerprint,) = contents.catalog.roots
-    root, _ = store._signing_root(fingerprint)
-    if path.exists() or not path.parent.is_dir():
-        raise KeyStoreError(f"{path} exists, or its folder does not.", "Choose a new file name.")
+    root, _ = keyring.signing_root(fingerprint)
+    new_file(path, KeyStoreError)
     ours = licenses.c.package_id == package_id
     # Committed before the file exists, so that a crash cannot leave two ledgers open. The remedy
     # then is to export again, and import with `reopen`.
@@ -113,7 +112,7 @@ def _enclaves(database: sql.Connection, license_id: str) -> list[_Enclave]:
 
 
 def import_package(
-    store: KeyStore, ledger: Ledger, path: Path, passphrase_file: StrPath | None, reopen: bool
+    keyring: Keyring, ledger: Ledger, path: Path, passphrase_file: StrPath | None, reopen: bool
 ) -> int:
     """Returns the number of licences. What this ledger has spent or revoked stays so."""
     export = _Export.parse(read_carried(path, _MAX_FILE_BYTES, "The export"), str(path))
@@ -127,7 +126,7 @@ def import_package(
         raise KeyStoreError(f"The keys in {path} are not the ones that were exported.")
     with ledger.transaction() as database:
         merged = sum(_merge(database, root, account, reopen) for account in signed.accounts)
-        store._merge(contents)
+        keyring.merge(contents)
     if skipped := len(signed.accounts) - merged:
         warnings.warn(
             f"Licences left out: {skipped}. An earlier export moved them to a ledger that this is "

@@ -14,6 +14,7 @@ import torch
 from semiopen.formats.errors import DataError, SemiOpenError, SemiOpenWarning, SourceError
 from semiopen.formats.files import StrPath
 from semiopen.formats.manifest import DepthScore, Selection
+from semiopen.runtime.arguments import as_list
 from semiopen.runtime.devices import pick_device
 from semiopen.vendor_sdk.parity import check_streaming
 from semiopen.vendor_sdk.planning import check_disk
@@ -62,7 +63,7 @@ class Settings:
         epsilon = checked_epsilon(epsilon)
         if max_samples is not None and (exact or max_samples < 1):
             raise SemiOpenError("max_samples must be at least 1, and cannot be given with exact.")
-        paths = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+        paths: list[StrPath] = as_list(data)
         return cls(
             epsilon,
             read_samples(paths) if paths else default_samples(),

@@ -11,7 +11,7 @@ from typing import Any
 from semiopen.formats.errors import SourceError
 from semiopen.formats.files import StrPath, read_capped, user_path
 from semiopen.formats.manifest import Source
-from semiopen.runtime.hub import HUB_OPTIONS, local_folder
+from semiopen.runtime.hub import check_hub_options, local_folder
 from semiopen.runtime.hub_access import HubAccess, client_failures
 
 _MAX_JSON_BYTES = 64 << 20
@@ -23,8 +23,7 @@ class Location:
         self, source: StrPath, hub_options: Mapping[str, Any], small_files: Sequence[str]
     ) -> None:
         """Fetches the files that match `small_files`, and no others."""
-        if unknown := hub_options.keys() - set(HUB_OPTIONS):
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        check_hub_options(hub_options)
         self._is_local = user_path(source).is_dir()
         if self._is_local and hub_options.get("revision") is not None:
             raise SourceError(f"{source} is a folder, so it has no revisions.")

@@ -126,6 +126,12 @@ def _ends_in_tuple(layer_class: Any) -> bool:
     return bool(returned and re.match(r"\(|outputs\b|\w+,", returned[-1]))
 
 
+def rotary_depends_on_length(config: PreTrainedConfig) -> bool:
+    """These kinds of scaling make a row depend on the longest one in its call."""
+    rotary = str(getattr(config, "rope_parameters", None))
+    return "dynamic" in rotary or "longrope" in rotary
+
+
 def make_rotary_stateless(owner: nn.Module) -> None:
     """Dynamic rotary scaling remembers the longest call so far, which would let one client's
     calls change another's results. Have each call start as on a freshly loaded model.

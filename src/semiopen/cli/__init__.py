@@ -11,15 +11,18 @@ import click
 import semiopen
 from semiopen.cli import (
     auditing,
+    doctor,
     evidence,
     grant,
     keys,
     licenses,
+    listing,
     packages,
     packing,
     push,
     run,
     serving,
+    versions,
 )
 from semiopen.cli.output import note, plain
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
@@ -59,6 +62,11 @@ class _Group(click.Group):
         packages.inspect,
         packages.verify,
         push.push,
+        versions.sign,
+        versions.rekey,
+        versions.reseal,
+        listing.list_packages,
+        doctor.doctor,
         run.run,
         keys.keys,
         licenses.license,

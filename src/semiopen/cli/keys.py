@@ -20,7 +20,7 @@ _backup_passphrase_file = click.option(
 @json_option
 @click.pass_context
 def keys(context: click.Context, as_json: bool) -> None:
-    """Show, export, protect, back up and restore the vendor's keys."""
+    """Show, protect, back up, export, rotate and retire the vendor's keys."""
     if context.invoked_subcommand is None:
         context.invoke(show, as_json=as_json)
 
@@ -49,19 +49,16 @@ def show(as_json: bool) -> None:
             ["Key", "Fingerprint", "Dates"],
             [["root", name, f"made {day(key.created)}"] for name, key in catalog.roots.items()]
             + [
-                ["grant", name, f"until {day(k.not_after)}"]
+                [
+                    "grant",
+                    name,
+                    "replaced" if name in catalog.retired else f"until {day(k.not_after)}",
+                ]
                 for name, k in catalog.grant_keys.items()
             ],
         )
     if catalog.seals:
-        click.echo()
-        print_table(
-            ["Seal id", "Name", "Version", "Layers", "Made"],
-            (
-                [seal.seal_id, seal.name, seal.version, seal.sealed_layers, day(seal.created)]
-                for seal in catalog.seals.values()
-            ),
-        )
+        click.echo(f"\nContent keys: {len(catalog.seals)}. `semiopen list` shows their packages.")
 
 
 @keys.command()
@@ -95,6 +92,24 @@ def use(fingerprint: str, passphrase_file: str | None) -> None:
 
 
 @keys.command()
+@click.argument("fingerprint", required=False)
+@options.passphrase_file
+def rotate(fingerprint: str | None, passphrase_file: str | None) -> None:
+    """Replace the grant key. Packages, licences and enclave images stay as they are."""
+    click.echo(semiopen.KeyStore(passphrase_file=passphrase_file).rotate(fingerprint))
+    note("A broker in another home uses it after the next `keys export` and `keys import`.")
+
+
+@keys.command()
+@click.argument("seal")
+@options.passphrase_file
+def retire(seal: str, passphrase_file: str | None) -> None:
+    """Stop releasing a seal's key, for good. SEAL is its id, or its package's folder."""
+    seal_id = semiopen.Licensing(passphrase_file=passphrase_file).retire(seal)
+    click.echo(f"Retired seal {seal_id}. Running enclaves stop when their leases end.")
+
+
+@keys.command()
 @options.passphrase_file
 @click.option("--new-passphrase-file", metavar="FILE", help="[default: type it]")
 def protect(passphrase_file: str | None, new_passphrase_file: str | None) -> None:
@@ -115,7 +130,7 @@ def unprotect(passphrase_file: str | None) -> None:
 @options.passphrase_file
 @_backup_passphrase_file
 def backup(file: str, passphrase_file: str | None, backup_passphrase_file: str | None) -> None:
-    """Copy every key into a new owner-only FILE."""
+    """Copy every key, and the ledger, into a new owner-only FILE."""
     store = semiopen.KeyStore(passphrase_file=passphrase_file)
     store.backup(file, backup_passphrase_file=backup_passphrase_file)
     if backup_passphrase_file is None and not store.is_protected():
@@ -127,7 +142,7 @@ def backup(file: str, passphrase_file: str | None, backup_passphrase_file: str |
 @options.passphrase_file
 @_backup_passphrase_file
 def restore(file: str, passphrase_file: str | None, backup_passphrase_file: str | None) -> None:
-    """Merge a backup FILE into the key store. No key is dropped or replaced."""
+    """Merge a backup FILE into the key store and the ledger. No key is dropped or replaced."""
     store = semiopen.KeyStore(passphrase_file=passphrase_file)
     added = store.restore(file, backup_passphrase_file=backup_passphrase_file)
     click.echo(f"Keys added: {added}")

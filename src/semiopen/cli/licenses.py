@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from semiopen import LicenseState
 
 
-def _fields(state: "LicenseState") -> dict[str, Any]:
+def license_fields(state: "LicenseState") -> dict[str, Any]:
     return state.terms.model_dump(mode="json", exclude={"holder_key"}) | {
         "status": state.status(time.time()),
         "spent": state.spent,
@@ -22,10 +22,28 @@ def _fields(state: "LicenseState") -> dict[str, Any]:
     }
 
 
+def print_licenses(states: "list[LicenseState]") -> None:
+    print_table(
+        ["Licence", "Customer", "Package", "Expires", "Spent", "Tokens", "Status"],
+        (
+            [
+                state.terms.license_id,
+                state.terms.customer,
+                f"{state.terms.name} {state.terms.version}",
+                moment(state.terms.expires),
+                f"{state.spent:,}",
+                f"{state.terms.tokens:,}",
+                state.status(time.time()),
+            ]
+            for state in states
+        ),
+    )
+
+
 def _show(state: "LicenseState", as_json: bool) -> None:
     terms = state.terms
     if as_json:
-        print_json(_fields(state))
+        print_json(license_fields(state))
         return
     print_facts(
         {
@@ -49,10 +67,11 @@ def license() -> None:
 @license.command()
 @click.argument("package")
 @click.option("-o", "--output", metavar="FILE", required=True, help="The customer's new file.")
-@click.option("--customer", required=True, help="Your name for them.")
-@click.option("--expires", required=True, help="A date such as 2030-12-31, or a span: 90d.")
-@click.option("--tokens", required=True, help="The whole allowance, such as 500M.")
-@click.option("--tee", multiple=True, required=True, help="sev-snp, tdx or simulated.")
+@click.option("--like", metavar="LICENSE", help="Carry over this licence's terms. Its id or file.")
+@click.option("--customer", help="Your name for them.")
+@click.option("--expires", help="A date such as 2030-12-31, or a span: 90d.")
+@click.option("--tokens", help="The whole allowance, such as 500M.")
+@click.option("--tee", multiple=True, help="sev-snp, tdx or simulated.")
 @click.option("--broker", metavar="URL", help="With none, the licence is for an air gap.")
 @click.option("--broker-certificate", metavar="FILE", help="Its TLS certificate or private CA.")
 @click.option(
@@ -68,14 +87,19 @@ def license() -> None:
 @click.option(
     "--machine", "machines", metavar="FILE", multiple=True, help="From `evidence collect`."
 )
-@click.option("--vmpl", type=int, default=0, show_default=True, help="SEV-SNP's privilege level.")
+@click.option("--vmpl", type=int, help="SEV-SNP's privilege level.  [default: 0]")
 @click.option("--tdx-status", "tdx_statuses", multiple=True, help="[default: UpToDate]")
 @click.option("--disclose-weights", is_flag=True, help="Accept that simulated gives them away.")
 @options.passphrase_file
 @json_option
 def issue(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
-    """Write a licence for PACKAGE, a package's folder or id."""
+    """Write a licence for PACKAGE: a package's folder, its id or a seal's id.
+
+    Needs --customer, --expires, --tokens and --tee, or else --like.
+    """
     _show(semiopen.Licensing(passphrase_file=passphrase_file).issue(**given), as_json)
+    if given["like"]:
+        note("The old licence stays in force, and this one has an allowance of its own.")
     note("It is in this home's ledger. For a broker in another, run `semiopen keys export`.")
 
 
@@ -83,6 +107,7 @@ def issue(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
 @click.argument("license_id")
 @click.option("--expires", help="A later date, or a span to add: 90d.")
 @click.option("--add-tokens", help="Such as 100M.")
+@click.option("--add-seal", metavar="PACKAGE", help="Also cover this rekeyed package.")
 @click.option("--nonces", type=int, default=0, help="Add this many, for an air gap.")
 @click.option("-o", "--output", metavar="FILE", help="Also write a fresh file for the customer.")
 @options.passphrase_file
@@ -109,23 +134,9 @@ def list_licenses(as_json: bool) -> None:
     """Show this ledger's licences and their usage."""
     states = semiopen.Licensing().licenses()
     if as_json:
-        print_json({"licenses": [_fields(state) for state in states]})
+        print_json({"licenses": [license_fields(state) for state in states]})
         return
-    print_table(
-        ["Licence", "Customer", "Package", "Expires", "Spent", "Tokens", "Status"],
-        (
-            [
-                state.terms.license_id,
-                state.terms.customer,
-                state.terms.name,
-                moment(state.terms.expires),
-                f"{state.spent:,}",
-                f"{state.terms.tokens:,}",
-                state.status(time.time()),
-            ]
-            for state in states
-        ),
-    )
+    print_licenses(states)
 
 
 @license.command()

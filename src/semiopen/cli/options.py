@@ -30,6 +30,9 @@ vendor_key = click.option(
 allow_derived = click.option(
     "--allow-derived", is_flag=True, help="Accept a fine-tune that someone else saved."
 )
+allow_fewer_layers = click.option(
+    "--allow-fewer-layers", is_flag=True, help="Seal fewer layers than an earlier version did."
+)
 passphrase_file = click.option(
     "--passphrase-file", metavar="FILE", help="Read the key store's passphrase from this file."
 )

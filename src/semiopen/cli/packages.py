@@ -21,12 +21,17 @@ def inspect(package: str, as_json: bool, **hub_options: Any) -> None:
         print_json(reports.manifest_fields(manifest))
         return
     source, chooser = manifest.source, "an audit" if manifest.audit else "the vendor"
+    if manifest.selection:
+        is_lifted = manifest.selection.layers != manifest.sealed_layers
+        chooser = (
+            "an earlier version, deeper than SOLID's" if is_lifted else "SOLID, whose DD is a proxy"
+        )
     print_facts(
         reports.manifest_facts(manifest)
         | {
             "Source": f"{source.name}@{source.revision}" if source.revision else source.name,
             "Family": manifest.model_type,
-            "Depth chosen by": "SOLID, whose DD is a proxy" if manifest.selection else chooser,
+            "Depth chosen by": chooser,
         }
         | reports.audit_facts(manifest)
     )

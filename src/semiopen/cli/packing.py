@@ -94,6 +94,7 @@ def select(source: str, as_json: bool, **given: Any) -> None:
 @click.option("--layers", type=int, help="Seal this many layers, in place of SOLID's choice.")
 @click.option("-o", "--output", metavar="DIR", help="[default: SOURCE's name + -semiopen]")
 @click.option("--overwrite", is_flag=True, help="Replace a package that is at the output.")
+@options.allow_fewer_layers
 @click.option("--name", help="Your name for the model.  [default: SOURCE's]")
 @click.option("--version", help="Your label for this release.  [default: the revision, or 1]")
 @click.option("--signer", metavar="FINGERPRINT", help="Fail unless this root key signs.")

@@ -17,6 +17,7 @@ from semiopen.cli.output import json_option, note, print_facts, print_json
 @click.option("--revision", metavar="BRANCH", help="Created if need be.  [default: main]")
 @click.option("--tag", help="Tag the commit. An existing tag is never moved.")
 @click.option("--allow-public", is_flag=True, help="Push even if the repo is not private.")
+@options.allow_fewer_layers
 @click.option(
     "--token-file",
     metavar="FILE",

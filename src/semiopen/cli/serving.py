@@ -93,6 +93,7 @@ def status(connection_file: str, as_json: bool) -> None:
         print_json(found.model_dump(mode="json"))
         return
     facts: dict[str, object] = {
+        "Package": f"{found.name} {found.version}",
         "Package id": found.package_id,
         "TEE": found.tee,
         "Engine": found.engine,

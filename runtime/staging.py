@@ -1,6 +1,7 @@
 """Making a package folder appear whole or not at all."""
 
 import fcntl
+import hashlib
 import os
 import re
 import secrets
@@ -9,11 +10,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from semiopen.formats.errors import SemiOpenError
-from semiopen.formats.files import sync
+from semiopen.formats.errors import IntegrityError, SemiOpenError
+from semiopen.formats.files import open_regular, sync
 from semiopen.formats.manifest import MANIFEST_FILE
 from semiopen.formats.oms import SIGNATURE_FILE
-from semiopen.formats.package import open_package
+from semiopen.formats.package import SignedPackage, open_package
+
+_PIECE_BYTES = 4 << 20
 
 
 def check_output(output: Path, overwrite: bool, must_survive: Sequence[Path]) -> None:
@@ -40,6 +43,37 @@ def check_output(output: Path, overwrite: bool, must_survive: Sequence[Path]) ->
             )
 
 
+def check_new_output(output: Path, source: Path, copied: Sequence[Path]) -> None:
+    """For a copy of these files of `source`, which never replaces anything."""
+    if output.is_relative_to(source):
+        raise SemiOpenError(
+            f"The output {output} is, or lies in, {source}.", "Choose a new folder."
+        )
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise SemiOpenError(f"{output} exists, and is never replaced.", "Choose a new folder.")
+    needed = sum(path.stat().st_size for path in copied if path.is_file())
+    free = shutil.disk_usage(next(path for path in output.parents if path.exists())).free
+    if needed > free:
+        raise SemiOpenError(
+            f"The disk of {output} has {free / 1e9:.2f} GB free, "
+            f"and {needed / 1e9:.2f} GB are needed."
+        )
+
+
+def copy_signed(package: SignedPackage, name: str, folder: Path, hint: str) -> None:
+    """Checks the very bytes that it copies."""
+    if not (package.folder / name).is_file():
+        raise IntegrityError(f"In {package.folder}: {name} is missing.", hint)
+    (folder / name).parent.mkdir(exist_ok=True)
+    digest = hashlib.sha256()
+    with open_regular(package.folder / name) as file, (folder / name).open("xb") as copy:
+        while piece := file.read(_PIECE_BYTES):
+            digest.update(piece)
+            copy.write(piece)
+    if digest.hexdigest() != package.digests.get(name):
+        raise IntegrityError(f"In {package.folder}: {name} was changed after it was signed.", hint)
+
+
 @contextmanager
 def staged(output: Path, overwrite: bool) -> Iterator[Path]:
     """A hidden folder beside `output` that takes its name if the block succeeds."""
@@ -48,7 +82,7 @@ def staged(output: Path, overwrite: bool) -> Iterator[Path]:
     folder = output.with_name(f".{output.name}.partial-{secrets.token_hex(8)}")
     folder.mkdir()
     try:
-        with _claimed(folder):
+        with claimed(folder):
             yield folder
             for path in (*folder.rglob("*"), folder):
                 sync(path)
@@ -74,7 +108,7 @@ def _publish(folder: Path, output: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path) -> Iterator[None]:
     """The kernel drops this lock when its holder dies, which marks the folder as abandoned."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -93,5 +127,5 @@ def _remove_abandoned(output: Path) -> None:
     ours = re.compile(rf"\.{re.escape(output.name)}\.partial-[0-9a-f]{{16}}")
     for path in output.parent.iterdir():
         if ours.fullmatch(path.name):
-            with suppress(OSError), _claimed(path):
+            with suppress(OSError), claimed(path):
                 shutil.rmtree(path)

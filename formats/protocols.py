@@ -1,0 +1,43 @@
+"""The versions of each conversation. A released one is never removed from these lists."""
+
+from collections.abc import Sequence
+
+from semiopen.formats.documents import Count, OpenRecord
+from semiopen.formats.errors import ProtocolError
+
+STEP_PROTOCOLS = (1,)  # Between a client and an enclave.
+RELEASE_PROTOCOLS = (1,)  # Between an enclave and a broker.
+
+_UPGRADES = {
+    "client": "Upgrade semiopen in the client.",
+    "enclave": "Upgrade semiopen in the enclave. On hardware, ask the vendor for a newer image.",
+    "broker": "The vendor must upgrade semiopen in the broker.",
+}
+
+
+class Offer(OpenRecord):
+    """Read from a peer's first message before the rest, whose shape depends on it."""
+
+    protocols: list[Count]
+
+
+class Choice(OpenRecord):
+    """The same, for the message that answers."""
+
+    protocol: Count
+
+
+def agree(one: str, its: Sequence[int], other: str, theirs: Sequence[int]) -> int:
+    """The newest version that both sides speak. Each is `client`, `enclave` or `broker`."""
+    if shared := set(its) & set(theirs):
+        return max(shared)
+    older = one if max(its, default=0) < max(theirs, default=0) else other
+    raise ProtocolError(
+        f"The {one} speaks protocol {_listed(its)} and the {other} {_listed(theirs)}, "
+        f"so the {older} is too old.",
+        _UPGRADES[older],
+    )
+
+
+def _listed(versions: Sequence[int]) -> str:
+    return " or ".join(map(str, versions[:16])) or "none"

@@ -1,0 +1,66 @@
+"""Marking an adapter with the package it was tuned on, and refusing weights from another.
+
+Two versions of a model have the same keys and shapes, so nothing else would notice.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from semiopen.formats.errors import WrongPackageError
+from semiopen.formats.manifest import Manifest
+from semiopen.formats.shard import PACKAGE_PREFIX
+
+_MARK = "semiopen"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    package: Manifest
+    allows_others: bool
+
+    def check_adapter(self, config: Any) -> None:
+        """One with no mark, as from the vendor's whole model, passes."""
+        mapping = getattr(config, "auto_mapping", None)
+        mark = mapping.get(_MARK) if isinstance(mapping, dict) else None
+        if isinstance(mark, dict):
+            label = f"{mark.get('name')} {mark.get('version')}"
+            self._require(mark.get("package_id"), f"The adapter was tuned on {label[:400]}")
+
+    def check_names(self, names: Iterable[str]) -> None:
+        """A resuming Trainer offers every file in the index, and the shard names its package."""
+        for name in names:
+            if name.startswith(PACKAGE_PREFIX):
+                package_id = name.removeprefix(PACKAGE_PREFIX)
+                self._require(package_id, "The checkpoint was tuned on another package")
+
+    def mark_when_saved(self, config: Any) -> None:
+        mark = self.package.model_dump(include={"name", "version", "package_id"})
+        config.save_pretrained = _MarkingSave(config, mark)
+
+    def _require(self, package_id: object, origin: str) -> None:
+        own = self.package
+        if package_id != own.package_id and not self.allows_others:
+            raise WrongPackageError(
+                f"{origin} (package {str(package_id)[:32]}), but this model is {own.name} "
+                f"{own.version} (package {own.package_id}).",
+                "Load the package that it was tuned on, or tune again. To use it here anyway, load "
+                "the model with allow_other_package=True.",
+            )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _MarkingSave:
+    """Stands in for one PEFT config's save_pretrained.
+
+    PEFT drops fields that it does not know, so the mark goes in auto_mapping. It is added only in
+    the file, which leaves the config object free to be used on another package.
+    """
+
+    config: Any
+    mark: dict[str, str]
+
+    def __call__(self, save_directory: str, **options: Any) -> None:
+        mapping = options.get("auto_mapping_dict") or self.config.auto_mapping or {}
+        options["auto_mapping_dict"] = {**mapping, _MARK: self.mark}
+        type(self.config).save_pretrained(self.config, save_directory, **options)

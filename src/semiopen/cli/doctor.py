@@ -1,0 +1,43 @@
+"""`semiopen doctor`."""
+
+import dataclasses
+from typing import Any
+
+import click
+
+import semiopen
+from semiopen.cli import options
+from semiopen.cli.output import json_option, plain, print_json
+
+
+@click.command()
+@click.argument("package", required=False)
+@click.option("--license", metavar="FILE", help="[default: SEMIOPEN_LICENSE]")
+@click.option(
+    "--enclave",
+    metavar="FILE",
+    multiple=True,
+    help="A connection file.  [default: SEMIOPEN_ENCLAVE]",
+)
+@click.option("--broker", metavar="URL", help="In place of the licence's.")
+@options.vendor_key
+@options.allow_derived
+@options.revision
+@options.endpoint
+@json_option
+def doctor(as_json: bool, **given: Any) -> None:
+    """Find what is wrong with a package, licence, enclave or TEE.
+
+    It spends no tokens, and exits with 1 if it finds a problem.
+    """
+    diagnosis = semiopen.doctor(**options.chosen(given))
+    if as_json:
+        print_json({"ok": diagnosis.ok, **dataclasses.asdict(diagnosis)})
+    else:
+        for finding in diagnosis.findings:
+            status = finding.status.upper() if finding.status == "problem" else finding.status
+            click.echo(f"{status:<9}{finding.subject:<9}{plain(finding.message)}")
+            if finding.hint:
+                click.echo(f"{'':<18}{plain(finding.hint)}")
+    if not diagnosis.ok:
+        raise click.exceptions.Exit(1)

@@ -1,0 +1,53 @@
+"""A home's keys and ledger in one file: a key store, with the ledger among its secrets."""
+
+import warnings
+
+from semiopen.formats.errors import KeyStoreError, SemiOpenWarning
+from semiopen.formats.files import StrPath, user_path
+from semiopen.vendor_sdk.keys.keyring import Keyring
+from semiopen.vendor_sdk.keys.records import Contents
+from semiopen.vendor_sdk.keys.vault import Vault, read_passphrase
+from semiopen.vendor_sdk.release.snapshots import restoring, take_snapshot
+
+_LEDGER = "ledger"
+
+
+def write_backup(keyring: Keyring, path: StrPath, passphrase_file: StrPath | None) -> None:
+    # The ledger first: a licence enters it after its holder key is stored, so none lacks its key.
+    snapshot = take_snapshot(keyring.home)
+    contents = keyring.read_existing()
+    if snapshot is not None:
+        contents = contents.merged(Contents(secrets={_LEDGER: snapshot}))
+    backup = Vault(user_path(path), None)
+    backup.passphrase = keyring.passphrase
+    if passphrase_file is not None:
+        backup.passphrase = read_passphrase(passphrase_file, "the backup")
+    try:
+        backup.write(contents, replace=False)
+    except OSError as error:
+        raise KeyStoreError(
+            f"The backup {path} cannot be written: {error.strerror}.", "Choose a new file name."
+        ) from None
+
+
+def restore_backup(keyring: Keyring, path: StrPath, passphrase_file: StrPath | None) -> int:
+    backup = Vault(user_path(path), passphrase_file or keyring.passphrase_file)
+    whole = backup.read()
+    secrets = dict(whole.secrets)
+    keyring.read()  # Asks for any passphrase now, not while the ledger is locked.
+    with restoring(keyring.home, secrets.pop(_LEDGER, None)) as opened:
+        added = keyring.restore(Contents(catalog=whole.catalog, secrets=secrets), backup.passphrase)
+    notes = []
+    if opened:
+        notes.append(
+            f"Licences restored: {opened}. They stand as they did at the backup, so repeat any "
+            "later revocation or retirement."
+        )
+    if whole.catalog.signer != (signer := keyring.catalog().signer) and whole.catalog.signer:
+        notes.append(
+            f"The backup's root key is {whole.catalog.signer}, but `pack` still signs with "
+            f"{signer}. `semiopen keys use FINGERPRINT` changes that."
+        )
+    for note in notes:
+        warnings.warn(note, SemiOpenWarning, stacklevel=3)
+    return added

@@ -1,0 +1,309 @@
+"""The root, grant, content and holder keys of one home."""
+
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from filelock import FileLock
+
+from semiopen.formats.errors import KeyStoreError, MissingKeyError, SemiOpenWarning, SignerError
+from semiopen.formats.files import StrPath, sync, user_path, write_private
+from semiopen.formats.home import home_folder, own_root_path
+from semiopen.formats.package import SignedPackage
+from semiopen.formats.release import GrantKeyCertificate
+from semiopen.formats.signing import PublicKey, SigningKey
+from semiopen.vendor_sdk.keys.records import (
+    Catalog,
+    Contents,
+    GrantKeyRecord,
+    HolderRecord,
+    RootRecord,
+    SealRecord,
+)
+from semiopen.vendor_sdk.keys.vault import Vault, read_passphrase
+
+_DAY = 86_400
+_GRANT_KEY_LIFE = 365 * _DAY
+_GRANT_KEY_RENEWAL = 90 * _DAY
+_GRANT_KEY_NOTICE = 30 * _DAY
+
+
+class Keyring:
+    """Hands out secrets, so it stays behind `KeyStore`. No method drops or overwrites a key."""
+
+    def __init__(
+        self, home: StrPath | None = None, *, passphrase_file: StrPath | None = None
+    ) -> None:
+        self.home = home_folder() if home is None else user_path(home).absolute()
+        self.passphrase_file = passphrase_file or os.environ.get("SEMIOPEN_PASSPHRASE_FILE") or None
+        self._vault = Vault(self.home / "keys" / "keystore.json", self.passphrase_file)
+
+    def catalog(self) -> Catalog:
+        return self._vault.peek()[0] if self._exists() else Catalog()
+
+    def is_protected(self) -> bool:
+        return self._exists() and self._vault.peek()[1]
+
+    def use(self, fingerprint: str) -> None:
+        with self._locked():
+            contents = self.read()
+            signer = self.find_root(contents.catalog, fingerprint)
+            self._root_key(contents, signer)
+            self._write(Contents(catalog=Catalog(signer=signer)).merged(contents))
+
+    @property
+    def passphrase(self) -> bytes | None:
+        """Known once the store has been read."""
+        return self._vault.passphrase
+
+    def set_passphrase(self, ask: Callable[[], bytes | None]) -> None:
+        with self._locked():
+            contents = self.read_existing()
+            self._vault.passphrase = ask()
+            self._write(contents)
+
+    def restore(self, restored: Contents, passphrase: bytes | None) -> int:
+        """Merge in a backup that had this passphrase, and return how many keys were new."""
+        with self._locked():
+            if not self._exists() and not self.passphrase_file:
+                self._vault.passphrase = passphrase  # No less protected than its backup.
+            before = self.read()
+            after = before.merged(restored)
+            self._write(after)
+        if passphrase is not None:
+            self._warn_if_unprotected("The backup has a passphrase")
+        return len(after.secrets) - len(before.secrets)
+
+    def prepare_to_sign(self, fingerprint: str | None) -> None:
+        """Raise now whatever would stop a signature after the long work."""
+        if fingerprint is not None:
+            self.find_root(self.catalog(), fingerprint)
+        with self._locked():
+            self.read()
+        if self.passphrase_file:
+            self._warn_if_unprotected("A passphrase file was given")
+
+    def _warn_if_unprotected(self, expectation: str) -> None:
+        if self._vault.passphrase is None:
+            warnings.warn(
+                f"{expectation}, but the key store has none. `semiopen keys protect` sets one.",
+                SemiOpenWarning,
+                stacklevel=3,
+            )
+
+    def signing_root(self, fingerprint: str | None) -> tuple[SigningKey, bool]:
+        with self._locked():
+            contents = self.read()
+            if contents.catalog.signer or fingerprint is not None:
+                return self._root_key(
+                    contents, self.find_root(contents.catalog, fingerprint)
+                ), False
+            root = SigningKey.generate()
+            name = root.public.fingerprint
+            record = RootRecord(public_key=root.public.der, created=int(time.time()))
+            added = Contents(
+                catalog=Catalog(signer=name, roots={name: record}),
+                secrets={name: root.private_der()},
+            )
+            self._write(contents.merged(added).merged(_new_grant_key(root)))
+            return root, True
+
+    def add_seal(self, record: SealRecord, key: bytes) -> None:
+        catalog = Catalog(seals={record.seal_id: record})
+        self.merge(Contents(catalog=catalog, secrets={record.seal_id: key}))
+
+    def add_holder(self, license_id: str, package_id: str, key: SigningKey) -> None:
+        catalog = Catalog(holders={license_id: HolderRecord(package_id=package_id)})
+        self.merge(Contents(catalog=catalog, secrets={license_id: key.private_der()}))
+
+    def holder(self, license_id: str) -> SigningKey:
+        if (secret := self.read().secrets.get(license_id)) is None:
+            raise MissingKeyError(
+                f"The key store in {self.home} did not issue licence {license_id}.",
+                "Run `semiopen keys restore` on a later backup.",
+            )
+        return SigningKey.load(secret, "The holder key")
+
+    def for_broker(self, package_id: str) -> Contents:
+        """One package's content keys and a grant key, with only the public half of their root."""
+        seals = {n: s for n, s in self.read().catalog.seals.items() if s.package_id == package_id}
+        (root,) = {seal.root for seal in seals.values()}
+        name = self.grant_key(root)[0].public.fingerprint
+        contents = self.read()
+        ours = contents.catalog
+        related = {*seals, *(name for name, key in ours.grant_keys.items() if key.root == root)}
+        in_use = {n: seal for n, seal in seals.items() if n not in ours.retired}
+        catalog = Catalog(
+            roots={root: ours.roots[root]},
+            grant_keys={name: ours.grant_keys[name]},
+            seals=in_use,
+            retired={n: when for n, when in ours.retired.items() if n in related},
+        )
+        return Contents(catalog=catalog, secrets={n: contents.secrets[n] for n in (name, *in_use)})
+
+    def retire(self, seal_id: str) -> None:
+        self.merge(Contents(catalog=Catalog(retired={seal_id: int(time.time())})))
+
+    def replace_grant_key(self, fingerprint: str | None) -> str:
+        with self._locked():
+            contents = self.read_existing()
+            root = self.find_root(contents.catalog, fingerprint)
+            earlier = [n for n, key in contents.catalog.grant_keys.items() if key.root == root]
+            retired = Contents(catalog=Catalog(retired=dict.fromkeys(earlier, int(time.time()))))
+            added = _new_grant_key(self._root_key(contents, root))
+            self._write(contents.merged(retired).merged(added))
+        return next(iter(added.secrets))
+
+    def merge(self, added: Contents) -> Contents:
+        with self._locked():
+            contents = self.read().merged(added)
+            self._write(contents)
+        return contents
+
+    def _root_key(self, contents: Contents, fingerprint: str) -> SigningKey:
+        if fingerprint not in contents.secrets:
+            raise MissingKeyError(
+                f"{self.home} has only the public half of root {fingerprint}, as a broker should.",
+                "Do this in the home that packed the model.",
+            )
+        return SigningKey.load(contents.secrets[fingerprint], "The root key")
+
+    def seal(self, seal_id: str) -> tuple[SealRecord, bytes]:
+        if seal_id not in self.catalog().seals:
+            raise MissingKeyError(
+                f"The key store in {self.home} has no key for seal {seal_id}.",
+                "Set SEMIOPEN_HOME to the home that packed it, or run `semiopen keys restore`.",
+            )
+        contents = self.read()
+        return contents.catalog.seals[seal_id], contents.secrets[seal_id]
+
+    def keys_of(self, package: SignedPackage) -> tuple[SealRecord, bytes, SigningKey]:
+        """The record, content key and root key of a package that was made in this home."""
+        record, key = self.seal(package.manifest.seal_id)
+        if record.manifest_sha256 != package.manifest_sha256:
+            raise SignerError(
+                f"{package.folder} names seal {record.seal_id}, but is not the package that this "
+                "home made with it."
+            )
+        return record, key, self.signing_root(record.root)[0]
+
+    def grant_key(self, root: str) -> tuple[SigningKey, GrantKeyRecord]:
+        """This root's newest grant key, replaced when it nears its end."""
+        contents = self.read()
+        keys = {
+            name: key
+            for name, key in contents.catalog.grant_keys.items()
+            if key.root == root
+            and name not in contents.catalog.retired
+            and key.not_before <= time.time()  # A fast clock may have made one.
+        }
+        name = max(keys, key=lambda name: keys[name].not_after, default=None)
+        seconds_left = keys[name].not_after - time.time() if name else 0
+        if seconds_left < _GRANT_KEY_RENEWAL and root in contents.secrets:
+            added = _new_grant_key(self._root_key(contents, root))
+            contents = self.merge(added)
+            (name,) = added.secrets
+        elif name is None or seconds_left <= 0:
+            raise MissingKeyError(
+                f"The grant key for root {root} has expired.",
+                "Run `semiopen keys export` in the home that packed the model, and import it here.",
+            )
+        elif seconds_left < _GRANT_KEY_NOTICE:
+            warnings.warn(
+                f"The grant key expires in {seconds_left // _DAY:.0f} days. Export the package "
+                "again, and import it here.",
+                SemiOpenWarning,
+                stacklevel=2,
+            )
+        key = SigningKey.load(contents.secrets[name], "The grant key")
+        return key, contents.catalog.grant_keys[name]
+
+    def find_root(self, catalog: Catalog, fingerprint: str | None) -> str:
+        name = catalog.signer if fingerprint is None else fingerprint.strip().lower()
+        if name is None:
+            raise self._empty()
+        if name not in catalog.roots:
+            raise SignerError(
+                f"The key store in {self.home} has no root key {name!r}; "
+                f"it has {', '.join(catalog.roots) or 'none'}.",
+                "Check SEMIOPEN_HOME, or run `semiopen keys restore`.",
+            )
+        return name
+
+    def _empty(self) -> MissingKeyError:
+        return MissingKeyError(
+            f"There are no keys in {self.home} yet.",
+            "Run `semiopen keys create`, or set SEMIOPEN_HOME.",
+        )
+
+    def _exists(self) -> bool:
+        try:
+            mode = self._vault.path.stat().st_mode
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise KeyStoreError(f"{self._vault.path} cannot be read: {error.strerror}.") from None
+        if mode & 0o077:
+            raise KeyStoreError(
+                f"{self._vault.path} is open to other users.", "Run `chmod 600` on it."
+            )
+        return True
+
+    def read(self) -> Contents:
+        if self._exists():
+            return self._vault.read()
+        if self._vault.passphrase is None and self.passphrase_file:
+            self._vault.passphrase = read_passphrase(self.passphrase_file, "the keys")
+        return Contents()
+
+    def read_existing(self) -> Contents:
+        if not self._exists():
+            raise self._empty()
+        return self._vault.read()
+
+    def _write(self, contents: Contents) -> None:
+        # A killed writer's copy could outlive a new passphrase. The lock is held, so none is live.
+        for leftover in self._vault.path.parent.glob(f".{self._vault.path.name}.*"):
+            leftover.unlink()
+        self._vault.write(contents)
+        for record in contents.catalog.roots.values():
+            key = PublicKey(record.public_key)
+            path = own_root_path(self.home, key)
+            if not path.exists():
+                path.parent.mkdir(0o700, exist_ok=True)
+                write_private(path, key.pem)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Held from a read to the write that follows it, so that no other writer's key is lost."""
+        folder = self._vault.path.parent
+        try:
+            if not folder.is_dir():
+                self.home.mkdir(0o700, parents=True, exist_ok=True)
+                folder.mkdir(0o700, exist_ok=True)
+                for parent in (self.home, self.home.parent):
+                    sync(parent)
+            with FileLock(folder / "lock", mode=0o600):
+                yield
+        except OSError as error:
+            raise KeyStoreError(
+                f"The key store in {self.home} cannot be written: {error.strerror}."
+            ) from error
+
+
+def _new_grant_key(root: SigningKey) -> Contents:
+    key = SigningKey.generate()
+    now = int(time.time())
+    certificate = GrantKeyCertificate(
+        key=key.public.der, not_before=now - _DAY, not_after=now + _GRANT_KEY_LIFE
+    )
+    record = GrantKeyRecord(
+        root=root.public.fingerprint,
+        certificate=root.sign(certificate),
+        not_before=certificate.not_before,
+        not_after=certificate.not_after,
+    )
+    name = key.public.fingerprint
+    return Contents(catalog=Catalog(grant_keys={name: record}), secrets={name: key.private_der()})

@@ -1,0 +1,121 @@
+"""Copying a ledger for a backup, and merging such a copy back in."""
+
+import sqlite3
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import sqlalchemy as sql
+from sqlalchemy.dialects.sqlite import insert
+
+from semiopen.formats.errors import KeyStoreError
+from semiopen.formats.files import write_private
+from semiopen.formats.license import Terms
+from semiopen.formats.signing import Envelope
+from semiopen.vendor_sdk.release.accounts import add_revision, update_account
+from semiopen.vendor_sdk.release.ledger import (
+    LEDGER_FILE,
+    Ledger,
+    about,
+    audits,
+    enclaves,
+    grants,
+    licenses,
+    offline_nonces,
+    pushes,
+    revisions,
+)
+
+_ROWS_AT_ONCE = 10_000
+
+
+def take_snapshot(home: Path) -> bytes | None:
+    """The ledger's database, compressed. None if the home has none."""
+    if not (home / LEDGER_FILE).exists():
+        return None
+    path = Ledger(home).path
+    try:
+        with (
+            closing(sqlite3.connect(path, timeout=30)) as live,
+            closing(sqlite3.connect(":memory:", isolation_level=None)) as copy,
+        ):
+            live.backup(copy)
+            # Most of its bytes, and of use only to an enclave that is waiting for one right now.
+            copy.executescript("UPDATE grants SET answer = NULL; VACUUM;")
+            return zlib.compress(copy.serialize())
+    except sqlite3.Error as error:
+        raise KeyStoreError(f"The ledger {path} cannot be copied: {error}.") from None
+
+
+@contextmanager
+def restoring(home: Path, snapshot: bytes | None) -> Iterator[int]:
+    """Merge a snapshot in, unless the block raises. Gives the number of licences that are new."""
+    if snapshot is None:
+        yield 0
+        return
+    try:
+        data = zlib.decompress(snapshot)
+    except zlib.error:
+        raise KeyStoreError("The backup's ledger is damaged.") from None
+    ledger = Ledger(home)
+    with tempfile.TemporaryDirectory(prefix=".restore-", dir=home) as folder:
+        write_private(Path(folder, LEDGER_FILE), data)
+        # Opened as any ledger is, so that an old one is migrated and a newer one refused.
+        with Ledger(Path(folder)).transaction() as theirs, ledger.transaction() as ours:
+            yield _merge(ours, theirs)
+
+
+def _merge(ours: sql.Connection, theirs: sql.Connection) -> int:
+    """Either side may be the older, so each fact comes from the side that knows more."""
+    known = {row.license_id: row for row in ours.execute(sql.select(licenses))}
+    their_key = theirs.execute(sql.select(about.c.nonce_key)).scalar_one()
+    if not known:
+        ours.execute(about.update().values(nonce_key=their_key))
+    # In another home's ledger, "moved" may mean moved to this one.
+    is_same_ledger = their_key == ours.execute(sql.select(about.c.nonce_key)).scalar_one()
+    opened = 0
+    for row in theirs.execute(sql.select(licenses).order_by(sql.text("rowid"))):
+        if (own := known.get(row.license_id)) is None:
+            ours.execute(licenses.insert().values(row._asdict() | {"spent": 0}))
+            opened += 1
+        else:
+            update_account(
+                ours,
+                row.license_id,
+                revoked_at=own.revoked_at or row.revoked_at,
+                moved_at=own.moved_at or (row.moved_at if is_same_ledger else None),
+            )
+    for data in theirs.execute(sql.select(revisions.c.envelope)).scalars():
+        envelope = Envelope.parse(data, "The backup's licence")
+        terms = Terms.parse(envelope.unverified_payload, "The backup's licence")
+        add_revision(ours, terms, envelope)
+    _merge_usage(ours, theirs)
+    for table in (offline_nonces, grants, pushes, audits):
+        _copy_missing_rows(ours, theirs, table)
+    for row in theirs.execute(sql.select(offline_nonces).where(offline_nonces.c.is_used)):
+        same = (offline_nonces.c.license_id == row.license_id, offline_nonces.c.nonce == row.nonce)
+        ours.execute(offline_nonces.update().where(*same).values(is_used=True))
+    return opened
+
+
+def _merge_usage(ours: sql.Connection, theirs: sql.Connection) -> None:
+    """A licence has spent what its enclaves were granted, less what they returned."""
+    for row in theirs.execute(sql.select(enclaves)):
+        same = (enclaves.c.license_id == row.license_id, enclaves.c.enclave == row.enclave)
+        own = ours.execute(sql.select(enclaves).where(*same)).first()
+        if own is None:
+            ours.execute(enclaves.insert().values(row._asdict()))
+        elif own.returned is None and row.leases >= own.leases:
+            ours.execute(enclaves.update().where(*same).values(row._asdict()))
+    used = sql.func.sum(enclaves.c.granted - sql.func.coalesce(enclaves.c.returned, 0))
+    total = sql.select(used).where(enclaves.c.license_id == licenses.c.license_id)
+    ours.execute(licenses.update().values(spent=sql.func.coalesce(total.scalar_subquery(), 0)))
+
+
+def _copy_missing_rows(ours: sql.Connection, theirs: sql.Connection, table: sql.Table) -> None:
+    columns = [column for column in table.columns if column.name != "id"]
+    found = theirs.execute(sql.select(*columns).order_by(sql.text("rowid")))
+    for rows in found.partitions(_ROWS_AT_ONCE):
+        ours.execute(insert(table).on_conflict_do_nothing(), [row._asdict() for row in rows])
