@@ -1,5 +1,6 @@
 """What a client needs to reach a running enclave, and what to expect of its grant."""
 
+import ipaddress
 import re
 from typing import Annotated
 
@@ -47,6 +48,13 @@ def parse_address(address: str) -> str | tuple[str, int]:
             f"{address[:100]!r} is not an address.", "Write HOST:PORT or unix:PATH."
         )
     return found[1] or found[2], int(found[3])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def join_address(host: str, port: int) -> str:

@@ -27,10 +27,19 @@ from semiopen.formats.package import (
     is_tokenizer_file,
     loadable_files,
 )
-from semiopen.formats.tensor_files import TensorSource, encode_header, tensor_sha256, tensors_in
+from semiopen.formats.shard import RESERVED_PREFIX
+from semiopen.formats.tensor_files import (
+    TensorSource,
+    TensorSpec,
+    encode_header,
+    tensor_sha256,
+    tensors_in,
+)
 
 STEM_FILE = "model-stem.safetensors"
 VENDOR_FILES = (MANIFEST_FILE, SHARD_FILE, STUB_FILE)  # Signed, and copied unchanged.
+# Names an empty tensor after the package's id, for loaders that pass on only tensors.
+PACKAGE_PREFIX = RESERVED_PREFIX + "package."
 RESTORE_AS_SAVED = "Restore the folder as save_pretrained wrote it."
 
 OWN_FILE = re.compile(
@@ -83,7 +92,7 @@ class DerivedPackage:
     def _departures_from_the_vendors(self, folder: Path) -> list[str]:
         """Anyone can write a list of hashes, so what must be the vendor's is checked on its own."""
         derivation, manifest = self.derivation, self.signed.manifest
-        vendor_config = derivation.vendor_config.encode()
+        vendor_config = derivation.vendor_config.encode(errors="surrogatepass")
         if derivation.package_id != manifest.package_id:
             return [
                 f"The weights were tuned on package {derivation.package_id}, not on "
@@ -127,9 +136,10 @@ def _read_json(path: Path) -> dict[str, object]:
     return parse_json_object(read_capped(path, MAX_METADATA_BYTES), path.name)
 
 
-def write_stem(path: Path, vendors: dict[str, TensorSource]) -> None:
+def write_stem(path: Path, vendors: dict[str, TensorSource], package_id: str) -> None:
     """The vendor's own bytes, whatever dtype the model is held in."""
     specs = [source.spec.model_copy(update={"name": name}) for name, source in vendors.items()]
+    specs.append(TensorSpec(name=PACKAGE_PREFIX + package_id, dtype="U8", shape=[0]))
     with path.open("xb") as file:
         file.write(encode_header(specs, {"format": "pt"}))
         for source in vendors.values():

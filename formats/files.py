@@ -48,6 +48,10 @@ def read_carried(path: StrPath, max_bytes: int, what: str) -> bytes:
         data = read_capped(user_path(path), max_bytes)
     except OSError as error:
         raise SourceError(f"{what} {path} cannot be read: {error.strerror}.") from None
+    return as_utf8(data)
+
+
+def as_utf8(data: bytes) -> bytes:
     if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
         return data.decode("utf-16", "replace").encode()
     return data.removeprefix(b"\xef\xbb\xbf")

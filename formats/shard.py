@@ -30,8 +30,6 @@ from semiopen.formats.tensor_files import (
 RESERVED_PREFIX = "__semiopen__."
 CONFIG_ENTRY = RESERVED_PREFIX + "config"
 STEM_PREFIX = RESERVED_PREFIX + "stem."
-# Names an empty entry after the package's id, for loaders that pass on only tensors.
-PACKAGE_PREFIX = RESERVED_PREFIX + "package."
 
 _CHUNK_BYTES = 1 << 20
 _TAG_BYTES = 16

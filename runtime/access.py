@@ -100,6 +100,8 @@ def shared_client(package: SignedPackage, access: Access) -> Iterator[EnclaveCli
         # A traceback can keep the client alive, and a retry must see the settings as mended.
         if is_new or has_loaded:
             _forget(client)
+        if is_new:
+            client.close()  # Its lease may be all that the licence has left.
         raise
 
 

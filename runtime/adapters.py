@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,6 +62,8 @@ class AdapterGuard:
 
         if source is not None:
             source = str(source)
+            if config and self.provenance and Path(source, "adapter_config.json").is_file():
+                self.provenance.check_adapter(PeftConfig.from_pretrained(source))
             config = config or PeftConfig.from_pretrained(source, **hub_options)
             state = state or load_peft_weights(source, device="cpu", **hub_options)
         self.check_config(config)

@@ -76,6 +76,10 @@ class ChildEnclave:
         with cast(IO[bytes], self.process.stdin) as pipe:
             pipe.write(launch.to_bytes() + b"\n")
 
+    def stop(self) -> None:
+        self._stop()
+        self._reported = True
+
     def _await_report(self) -> None:
         report = cast(IO[bytes], self.process.stdout).read()
         self._reported = True

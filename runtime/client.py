@@ -44,6 +44,9 @@ class Locator(Protocol):
 
     def endpoints(self) -> list[Endpoint]: ...
 
+    def stop(self) -> None:
+        """End any enclave of this object's own. `endpoints` would start another."""
+
 
 def make_step(
     tokens: Tokens, dtype: Dtype, past: Past | None, keep: bool, release: list[str]
@@ -99,6 +102,12 @@ class EnclaveClient:
     def connect(self) -> None:
         with self._lock:
             self._connected()
+
+    def close(self) -> None:
+        """Hand back what the enclave holds. A later call connects again."""
+        with self._lock:
+            self._disconnect()
+            self.locator.stop()
 
     def step(
         self, tokens: Tokens, dtype: Dtype, width: int, past: Past | None, keep: bool

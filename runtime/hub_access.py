@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from semiopen.formats.connection_file import is_loopback
 from semiopen.formats.errors import SemiOpenWarning, SourceError
 
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
@@ -47,7 +48,7 @@ class HubAccess:
         # The HTTP library would quote a malformed header in its error.
         if not re.fullmatch(r"[!-~]*", secret):
             raise SourceError("The hub token holds a space or a character that no token has.")
-        if secret and origin[0] == "http" and origin[1] not in ("localhost", "127.0.0.1", "::1"):
+        if secret and origin[0] == "http" and not is_loopback(origin[1]):
             message = f"The hub token travels unencrypted to {endpoint}. Use https."
             warnings.warn(message, SemiOpenWarning, stacklevel=2)
         return cls(endpoint, secret or None)

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from semiopen.formats.derived import PACKAGE_PREFIX
 from semiopen.formats.errors import WrongPackageError
 from semiopen.formats.manifest import Manifest
-from semiopen.formats.shard import PACKAGE_PREFIX
 
 _MARK = "semiopen"
 
@@ -28,14 +28,14 @@ class Provenance:
             self._require(mark.get("package_id"), f"The adapter was tuned on {label[:400]}")
 
     def check_names(self, names: Iterable[str]) -> None:
-        """A resuming Trainer offers every file in the index, and the shard names its package."""
+        """A resuming Trainer offers every file in the index, and the stem's names its package."""
         for name in names:
             if name.startswith(PACKAGE_PREFIX):
                 package_id = name.removeprefix(PACKAGE_PREFIX)
                 self._require(package_id, "The checkpoint was tuned on another package")
 
     def mark_when_saved(self, config: Any) -> None:
-        mark = self.package.model_dump(include={"name", "version", "package_id"})
+        mark = {name: getattr(self.package, name) for name in ("name", "version", "package_id")}
         config.save_pretrained = _MarkingSave(config, mark)
 
     def _require(self, package_id: object, origin: str) -> None:
@@ -44,8 +44,8 @@ class Provenance:
             raise WrongPackageError(
                 f"{origin} (package {str(package_id)[:32]}), but this model is {own.name} "
                 f"{own.version} (package {own.package_id}).",
-                "Load the package that it was tuned on, or tune again. To use it here anyway, load "
-                "the model with allow_other_package=True.",
+                "This model may be partly changed, so load it again: from the package that was "
+                "tuned, or to use these weights anyway, with allow_other_package=True.",
             )
 
 

@@ -38,29 +38,43 @@ class RemoteEnclaves:
                     self._known[path] = current
         return [endpoint for endpoints in self._known.values() for endpoint in endpoints]
 
+    def stop(self) -> None:
+        """They belong to whoever started them."""
+
 
 def _checked_endpoints(
     path: Path, package: SignedPackage, license: License | None
 ) -> list[Endpoint]:
     file = read_connection_file(path)
     endpoints = _endpoints(path, file)
-    expected = endpoints[0].expected
-    package.require_signer(expected.root, f"the root key in {path}")
+    package.require_signer(endpoints[0].expected.root, f"the root key in {path}")
     wanted = Wanted(file.name, file.version, file.package_id, (file.seal_id,), file.hub_revision)
     package.require_seal(wanted, f"The enclave of {path} runs")
+    require_under(license, file, path)
+    return endpoints
+
+
+def require_under(license: License | None, file: ConnectionFile, path: Path) -> None:
     if license and (
-        expected.license_id != license.terms.license_id or expected.tee not in license.terms.tees
+        file.license_id != license.terms.license_id or file.tee not in license.terms.tees
     ):
         raise LicenseError(
             f"The enclave of {path} does not run under the licence that was given.",
             "A client of a running enclave needs no licence: leave it out.",
         )
-    return endpoints
 
 
 def enclave_status(connection_file: StrPath) -> Status:
     """Ask a running enclave for its time and tokens left."""
-    with contextlib.closing(connect_to_first(_endpoints(connection_file))) as connection:
-        if connection.welcome.status is None:
-            raise EnclaveError("The enclave sent no status.")
-        return connection.welcome.status
+    endpoints = _endpoints(connection_file)
+    with contextlib.closing(connect_to_first(endpoints)) as connection:
+        status = connection.welcome.status
+    if status is None:
+        raise EnclaveError("The enclave sent no status.")
+    # The status is the enclave's own word, and the vendor's grant has proved what was expected.
+    for name in ("tee", "package_id", "seal_id"):
+        if getattr(status, name) != getattr(endpoints[0].expected, name):
+            raise EnclaveError(
+                f"The enclave's status gives another {name} than its grant.", "Do not use it."
+            )
+    return status

@@ -1,6 +1,7 @@
 """`reseal`: moving a saved fine-tune to another seal. It swaps files, and needs no key."""
 
 import shutil
+import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,13 @@ from semiopen.formats.derived import (
     was_saved_here,
     write_stem,
 )
-from semiopen.formats.errors import IntegrityError, SemiOpenError, SourceError, WrongPackageError
+from semiopen.formats.errors import (
+    IntegrityError,
+    SemiOpenError,
+    SemiOpenWarning,
+    SourceError,
+    WrongPackageError,
+)
 from semiopen.formats.files import StrPath, read_capped, sha256_file, sync, user_path
 from semiopen.formats.manifest import MANIFEST_FILE, Manifest
 from semiopen.formats.oms import SIGNATURE_FILE, signed_digests
@@ -27,6 +34,8 @@ from semiopen.formats.package import (
     MAX_METADATA_BYTES,
     RESEAL_FOLDER,
     SignedPackage,
+    is_tokenizer_file,
+    loader_would_read,
     open_package,
 )
 from semiopen.runtime.hub import check_hub_options, package_folder
@@ -78,6 +87,11 @@ def reseal(
             f"(package {new.manifest.package_id}).",
             "Tune again on that package. To try these weights on it anyway, pass "
             "--allow-other-package and -o DIR.",
+        )
+    if output is None and any((folder / name).is_symlink() for name in _SWAPPED):
+        raise SemiOpenError(
+            f"{finetune} holds links, as the hub's cache does, so it is not changed in place.",
+            "Add -o DIR.",
         )
     target = folder if output is None else user_path(output).resolve()
     try:
@@ -137,22 +151,22 @@ def _swap_in_place(moved: DerivedPackage, folder: Path) -> None:
             for name in _SWAPPED:
                 (partial / name).replace(folder / name)
             sync(folder)
-            ready.rmdir()
+            shutil.rmtree(ready)
         sync(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write_copy(folder: Path, old: Manifest, new: SignedPackage, output: Path) -> None:
-    def left_behind(parent: str, _: list[str]) -> tuple[str, ...]:
-        return (*_SWAPPED, RESEAL_FOLDER, _PARTIAL_FOLDER) if parent == str(folder) else ()
-
-    check_new_output(output, folder, list(folder.iterdir()))
+    names = _files_to_copy(folder)
+    check_new_output(output, folder, [folder / name for name in (*names, *_SWAPPED)])
     with staged(output, overwrite=False) as staging:
-        shutil.copytree(
-            folder, staging, ignore=left_behind, copy_function=shutil.copyfile, dirs_exist_ok=True
-        )
-        staging.chmod(staging.stat().st_mode | 0o700)  # The original may be read-only.
+        # No more open than the original, which may be read-only.
+        staging.chmod(folder.stat().st_mode | 0o700)
+        for name in names:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / name, staging / name)
+            (staging / name).chmod((folder / name).stat().st_mode & 0o666 | 0o600)
         _copy_seal(new, staging)
         derivation, listing_sha256 = read_derivation(staging)
         is_other = derivation.package_id != new.manifest.package_id
@@ -164,8 +178,38 @@ def _write_copy(folder: Path, old: Manifest, new: SignedPackage, output: Path) -
             from semiopen.runtime.options import checked_derived_config  # It brings in torch.
 
             checked_derived_config(derived)
+            _warn_of_another_vocabulary(folder, old, new)
             if was_saved_here(listing_sha256):
                 record_saving((staging / DERIVED_FILE).read_bytes())
+
+
+def _files_to_copy(folder: Path) -> list[str]:
+    """A link is followed only to a part of the model, since it could lead to any of one's files."""
+    names, left_out = [], []
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        if name.partition("/")[0] in (*_SWAPPED, RESEAL_FOLDER, _PARTIAL_FOLDER):
+            continue
+        if path.is_file() and (not path.is_symlink() or loader_would_read(name)):
+            names.append(name)
+        elif path.is_symlink() or not path.is_dir():
+            left_out.append(name)
+    if left_out:
+        message = f"Links and special files are not copied: {', '.join(map(repr, left_out[:5]))}."
+        warnings.warn(message, SemiOpenWarning, stacklevel=4)
+    return names
+
+
+def _warn_of_another_vocabulary(folder: Path, old: Manifest, new: SignedPackage) -> None:
+    before = signed_digests(read_capped(folder / SIGNATURE_FILE, MAX_METADATA_BYTES), old.root)
+    names = filter(is_tokenizer_file, sorted(before | new.digests))
+    if changed := [name for name in names if before.get(name) != new.digests.get(name)]:
+        warnings.warn(
+            f"The two packages differ in {', '.join(changed)}, and the copy keeps the fine-tune's "
+            "tokenizer. If the vocabulary has changed, its tokens will not fit the new embedding.",
+            SemiOpenWarning,
+            stacklevel=4,
+        )
 
 
 def _transplant(staging: Path, derivation: Derivation, old: Manifest, new: SignedPackage) -> None:
@@ -180,7 +224,7 @@ def _transplant(staging: Path, derivation: Derivation, old: Manifest, new: Signe
     origin = Origin(new, None)
     (staging / STEM_FILE).unlink(missing_ok=True)
     stem = {name: origin.stem_tensor(signed) for signed, name in derivation.stem.items()}
-    write_stem(staging / STEM_FILE, stem)
+    write_stem(staging / STEM_FILE, stem, new.manifest.package_id)
     changes = {
         "package_id": new.manifest.package_id,
         "vendor_config": origin.vendor_config,

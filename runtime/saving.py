@@ -59,7 +59,7 @@ def save_derived(
             left_out, is_untied = _tensors_left_out(model, vendors)
             with _not_saving(model, left_out):
                 save_stock(staging)
-            write_stem(staging / STEM_FILE, vendors)
+            write_stem(staging / STEM_FILE, vendors, origin.manifest.package_id)
             _require_whole(model, _write_index(staging, origin.sealed_names) | left_out)
             config = derived_config(origin.vendor_config, model.config, is_untied)
             (staging / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")

@@ -18,7 +18,7 @@ def write_backup(keyring: Keyring, path: StrPath, passphrase_file: StrPath | Non
     contents = keyring.read_existing()
     if snapshot is not None:
         contents = contents.merged(Contents(secrets={_LEDGER: snapshot}))
-    backup = Vault(user_path(path), None)
+    backup = Vault(user_path(path), None, is_backup=True)
     backup.passphrase = keyring.passphrase
     if passphrase_file is not None:
         backup.passphrase = read_passphrase(passphrase_file, "the backup")
@@ -31,18 +31,20 @@ def write_backup(keyring: Keyring, path: StrPath, passphrase_file: StrPath | Non
 
 
 def restore_backup(keyring: Keyring, path: StrPath, passphrase_file: StrPath | None) -> int:
-    backup = Vault(user_path(path), passphrase_file or keyring.passphrase_file)
+    backup = Vault(user_path(path), passphrase_file or keyring.passphrase_file, is_backup=True)
     whole = backup.read()
     secrets = dict(whole.secrets)
-    keyring.read()  # Asks for any passphrase now, not while the ledger is locked.
+    before = keyring.read()  # Asks for any passphrase now, not while the ledger is locked.
     with restoring(keyring.home, secrets.pop(_LEDGER, None)) as opened:
         added = keyring.restore(Contents(catalog=whole.catalog, secrets=secrets), backup.passphrase)
     notes = []
     if opened:
         notes.append(
             f"Licences restored: {opened}. They stand as they did at the backup, so repeat any "
-            "later revocation or retirement."
+            "later export, revocation or retirement."
         )
+    if (before.catalog.roots.keys() - before.secrets.keys()) & secrets.keys():
+        notes.append("This home was a broker's, and now holds the root's private key.")
     if whole.catalog.signer != (signer := keyring.catalog().signer) and whole.catalog.signer:
         notes.append(
             f"The backup's root key is {whole.catalog.signer}, but `pack` still signs with "

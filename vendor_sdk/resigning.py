@@ -19,6 +19,7 @@ from semiopen.formats.package import (
     loadable_files,
 )
 from semiopen.runtime.verification import open_vendors_package
+from semiopen.vendor_sdk.edit_checks import check_edits
 from semiopen.vendor_sdk.keys.keyring import Keyring
 from semiopen.vendor_sdk.side_files import CARD_FILE, refuse_disguise
 
@@ -34,14 +35,14 @@ class SignResult:
 def sign(package: StrPath, *, passphrase_file: StrPath | None = None) -> SignResult:
     """Sign a package again after an edit to its card, chat templates or generation config.
 
-    Its ids, keys and licences stay good. A change to the weights, config, vocabulary or code is
-    refused.
+    Its ids, keys and licences stay good. A change to the weights, config, vocabulary files or
+    code is refused.
     """
     signed = open_vendors_package(package, "sign")
     folder, before = signed.folder, signed.digests
     root = Keyring(passphrase_file=passphrase_file).keys_of(signed)[2]
     fixed = {name: digest for name, digest in before.items() if not _is_editable(name)}
-    present = {*loadable_files(folder), *(path.name for path in folder.iterdir())}
+    present = {*loadable_files(folder), *(path.name for path in folder.iterdir() if path.is_file())}
     failures = changed_files(folder, fixed, "signed") + [
         f"{name!r} is new, and a loader would read it."
         for name in loadable_files(folder)
@@ -60,7 +61,9 @@ def sign(package: StrPath, *, passphrase_file: StrPath | None = None) -> SignRes
         if data != (folder / name).read_bytes():
             rewrite(folder / name, data)
     after = fixed | {name: hashlib.sha256(data).hexdigest() for name, data in texts.items()}
-    if after != before:
+    edited = {name for name in after | before if after.get(name) != before.get(name)}
+    check_edits(folder, edited)
+    if edited:
         rewrite(folder / SIGNATURE_FILE, sign_files(after, signed.manifest.name, root))
     return SignResult(
         signed.manifest,
@@ -90,38 +93,6 @@ def _read(path: Path, signed_sha256: str | None) -> bytes:
         raise FormatError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     if "\0" in decoded:
         raise FormatError(f"{path} is not text.", "Save it as UTF-8.")
-    if path.suffix == ".jinja":
-        _check_template(decoded, path)
-    elif path.suffix == ".json":
-        _check_settings(text, path)
-    return text
-
-
-def _check_settings(data: bytes, path: Path) -> None:
-    fields = parse_json_object(data, str(path))
-    if fields.get("auto_map"):
+    if path.suffix == ".json" and parse_json_object(text, str(path)).get("auto_map"):
         raise FormatError(f"{path} names code, which a package never holds.", "Remove auto_map.")
-    templates = fields.get("chat_template")
-    for each in templates if isinstance(templates, list) else [templates]:
-        if isinstance(template := each.get("template") if isinstance(each, dict) else each, str):
-            _check_template(template, path)
-
-
-def _check_template(template: str, path: Path) -> None:
-    import jinja2.ext
-
-    class Generation(jinja2.ext.Extension):
-        """transformers' own tag, which marks the assistant's turns."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    try:
-        jinja2.Environment(extensions=[Generation, jinja2.ext.loopcontrols]).parse(template)  # noqa: S701
-    except jinja2.TemplateSyntaxError as error:
-        raise FormatError(
-            f"The chat template in {path} is broken at its line {error.lineno}: {error.message}"
-        ) from None
+    return text

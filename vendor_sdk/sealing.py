@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from semiopen.formats.graph import GRAPH_ENTRY, LAYOUT_ENTRY
 from semiopen.formats.manifest import SHARD_FILE
-from semiopen.formats.shard import CONFIG_ENTRY, PACKAGE_PREFIX, STEM_PREFIX, Seal, seal, unseal
+from semiopen.formats.shard import CONFIG_ENTRY, STEM_PREFIX, Seal, seal, unseal
 from semiopen.formats.tensor_files import TensorSource, TensorSpec
 from semiopen.vendor_sdk.onnx_graph import WITHOUT_ONNX
 from semiopen.vendor_sdk.parity import check_split
@@ -28,10 +28,7 @@ def seal_bottom(
         for name, tensor in ((name, checkpoint.tensors[name]) for name in stem)
     ] + model.tensors_of(range(depth))
     package_id = secrets.token_hex(16)
-    notes = {
-        CONFIG_ENTRY: json.dumps(checkpoint.config_fields).encode(),
-        PACKAGE_PREFIX + package_id: b"",
-    }
+    notes = {CONFIG_ENTRY: json.dumps(checkpoint.config_fields).encode()}
     if onnx:
         progress("Exporting the ONNX graph", 0, 1)
         notes |= _graph_entries(checkpoint.config, weights, depth)

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from semiopen.formats.errors import SemiOpenWarning, SourceError
+from semiopen.formats.files import as_utf8, open_regular
 from semiopen.formats.manifest import Manifest
 from semiopen.formats.package import (
     CONFIG_FILE,
     GENERATION_FILE,
+    MAX_METADATA_BYTES,
     STUB_FILE,
     TOKENIZER_PATTERNS,
     is_legal_text,
@@ -32,6 +34,10 @@ _OTHER_PATTERNS = (
 SIDE_FILE_PATTERNS = (*TOKENIZER_PATTERNS, *_OTHER_PATTERNS)
 # "license*" also matches a customer's licence file or a stray checkpoint, which must not ship.
 _LEGAL_FILE = re.compile(r"(licen[cs]e|notice|copying|use_policy).*", re.IGNORECASE)
+_SECRET = re.compile(
+    rb'"format":\s*"semiopen\.(license|keystore|backup|export|connection)"'
+    rb"|PRIVATE KEY-----\s+[A-Za-z0-9+/]{40}"
+)
 
 _STUB_CODE = '''"""Lets AutoModelForCausalLM load this package when given trust_remote_code=True."""
 
@@ -60,7 +66,7 @@ them: the bottom layers would be random. {audit}
 def copy_side_files(source: Path, folder: Path, with_tokenizer: bool) -> None:
     patterns = SIDE_FILE_PATTERNS if with_tokenizer else _OTHER_PATTERNS
     for path in sorted({path for pattern in patterns for path in source.glob(pattern)}):
-        if _LEGAL_FILE.fullmatch(path.name) and not is_legal_text(path.name):
+        if _is_doubtful(path.name):
             message = f"{path.name} is left out, since it may not be a licence text."
             warnings.warn(message, SemiOpenWarning, stacklevel=4)
         elif path.is_file():
@@ -71,14 +77,23 @@ def copy_side_files(source: Path, folder: Path, with_tokenizer: bool) -> None:
 
 
 def refuse_disguise(path: Path) -> None:
-    """A cloned repo's LICENSE could be a link to a key, or to the plaintext weights."""
+    """A LICENSE could be a customer's licence file, or a link to a key or the plaintext weights."""
     target = path.resolve()
     is_in_hub_cache = "snapshots" in path.parts and "blobs" in target.parts
-    if not (is_in_hub_cache or any(target.match(pattern) for pattern in SIDE_FILE_PATTERNS)):
+    is_side_file = any(target.match(pattern) for pattern in SIDE_FILE_PATTERNS)
+    if not (is_in_hub_cache or (is_side_file and not _is_doubtful(target.name))):
         raise SourceError(
             f"{path} is a link to {target}, which would be published under that name.",
             "If that is right, replace the link with a copy.",
         )
+    if path.name == CARD_FILE or is_legal_text(path.name):
+        with open_regular(target) as file:
+            if _SECRET.search(as_utf8(file.read(MAX_METADATA_BYTES))):
+                raise SourceError(f"{path} holds keys, which must not ship.", "Move it away.")
+
+
+def _is_doubtful(name: str) -> bool:
+    return _LEGAL_FILE.fullmatch(name) is not None and not is_legal_text(name)
 
 
 def write_side_files(

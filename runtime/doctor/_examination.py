@@ -1,12 +1,16 @@
 """The order of an examination, and its checks of the install, the package and enclaves."""
 
+import contextlib
 import importlib.metadata
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from semiopen.formats.connection_file import read_connection_file
 from semiopen.formats.derived import RESTORE_AS_SAVED, open_derived
+from semiopen.formats.errors import FormatError, SourceError
 from semiopen.formats.files import StrPath
 from semiopen.formats.home import is_own_root
 from semiopen.formats.license import License, read_license
@@ -18,7 +22,7 @@ from semiopen.runtime.doctor._license import check_broker, check_terms
 from semiopen.runtime.doctor._tee import SIMULATED_WARNING, check_machine
 from semiopen.runtime.enclave.grant_sources import LocalGrantSource
 from semiopen.runtime.hub import check_hub_options, package_folder
-from semiopen.runtime.remote_enclave import RemoteEnclaves, enclave_status
+from semiopen.runtime.remote_enclave import RemoteEnclaves, enclave_status, require_under
 from semiopen.runtime.verification import (
     check_signer,
     file_failures,
@@ -51,16 +55,19 @@ def doctor(
     files = connection_files(enclave)
 
     signed = licensed = None
-    if package is not None:
-        with Notes("package", found).catching(FETCH_AGAIN):
-            signed = open_package(package_folder(package, hub_options))
-            is_named = bool(license or files)
-            _check_package(Notes("package", found), signed, vendor_key, allow_derived, is_named)
     if license is not None:
         with Notes("license", found).catching(_ASK_AGAIN):
             licensed = read_license(license)
+    if package is not None:
+        with Notes("package", found).catching(FETCH_AGAIN):
+            admit = partial(_require_wanted, vendor_key=vendor_key, license=licensed, files=files)
+            signed = open_package(package_folder(package, hub_options, before_download=admit))
+            is_named = bool(license or files)
+            _check_package(Notes("package", found), signed, vendor_key, allow_derived, is_named)
+    elif vendor_key is not None:
+        Notes("package", found).warning("The vendor's key is checked only against a package.")
     if licensed:
-        seal_id = _seal_to_ask_for(Notes("license", found), licensed, signed, package, hub_options)
+        seal_id = _seal_to_ask_for(Notes("license", found), licensed, signed)
         standing = check_broker(Notes("broker", found), licensed, seal_id, broker)
         check_terms(Notes("license", found), licensed, standing, has_enclave=bool(files))
     for path in files:
@@ -81,6 +88,17 @@ def _check_install(notes: Notes) -> None:
         except importlib.metadata.PackageNotFoundError:
             notes.problem(f"{name} is not installed.", "Install semiopen again, with pip.")
     notes.ok(f"{', '.join(versions)}.")
+
+
+def _require_wanted(
+    package: SignedPackage, vendor_key: StrPath | None, license: License | None, files: list[Path]
+) -> None:
+    """Fetching a package that loading would refuse would displace the copy that loads offline."""
+    check_signer(package, vendor_key)
+    if license:
+        license.require_covers(package)
+    with contextlib.suppress(SourceError, FormatError):  # Reported with the enclave.
+        RemoteEnclaves(files, package, None)
 
 
 def _check_package(
@@ -105,18 +123,10 @@ def _check_package(
         require_allowed(derived, allow_derived)
 
 
-def _seal_to_ask_for(
-    notes: Notes,
-    license: License,
-    package: SignedPackage | None,
-    source: StrPath | None,
-    hub_options: dict[str, Any],
-) -> str:
+def _seal_to_ask_for(notes: Notes, license: License, package: SignedPackage | None) -> str:
     """The package's, unless the licence does not cover it, which is then noted."""
-    if package and source is not None:
+    if package:
         with notes.catching("Check that it is the right file."):
-            # From a hub, this also finds the revision to pin.
-            package_folder(source, hub_options, before_download=license.require_covers)
             license.require_covers(package)
             return package.manifest.seal_id
     return license.terms.seal_ids[-1]
@@ -126,9 +136,11 @@ def _check_enclave(
     found: list[Finding], path: Path, package: SignedPackage | None, license: License | None
 ) -> None:
     notes = Notes("enclave", found)
-    if package:
-        with notes.catching("Check that it is the right file."):
-            RemoteEnclaves([path], package, license)
+    file = read_connection_file(path)
+    with notes.catching("Check that it is the right file."):
+        if package:
+            RemoteEnclaves([path], package, None)
+        require_under(license, file, path)
     status = enclave_status(path)
     notes.ok(f"{path} serves {status.name} {status.version}, with the {status.engine} engine.")
     hint = "Ask the vendor to renew the licence, or mend the cause that is named."

@@ -55,7 +55,10 @@ def check_terms(
     terms = license.terms
     if standing and standing.failures:
         for failure in standing.failures:
-            notes.problem(failure.reason, _REMEDIES.get(failure.check, "Ask the vendor."))
+            # A running enclave may hold the last of them, and is asked for itself.
+            is_leased = has_enclave and failure.check == Check.ALLOWANCE
+            note = notes.warning if is_leased else notes.problem
+            note(failure.reason, _REMEDIES.get(failure.check, "Ask the vendor."))
         return
     expires = (standing and standing.expires) or terms.expires
     end = f"{datetime.datetime.fromtimestamp(expires, datetime.UTC):%Y-%m-%d %H:%M} UTC"
@@ -74,7 +77,7 @@ def check_terms(
         notes.ok(f"{what}. Its usage, and any revocation, are known only to the vendor.")
     if expires - time.time() < _NOTICE_SECONDS:
         notes.warning("It expires within a week.", _RENEW)
-    if not (terms.broker or standing or has_enclave):
+    if not (terms.broker or has_enclave):
         notes.warning(
             "It names no broker, so loading needs a running enclave.",
             "Run `semiopen enclave serve PACKAGE --license FILE --exchange DIR`.",

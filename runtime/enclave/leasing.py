@@ -30,7 +30,7 @@ class Leasing:
         self._challenge = b""
         self._asked_at = 0.0
         self._has_asked = False
-        self._was_refused = False
+        self._unrefused = 0  # Any of these requests may have been debited, and its answer lost.
         self._key_sha256: bytes | None = None
         self.meter = Meter(can_wait=not source.is_manual)
         self.granted: SignedGrant | None = None
@@ -47,9 +47,7 @@ class Leasing:
 
     def stop(self) -> None:
         used = self.meter.close()
-        # Even with no grant in hand: one may have been debited, and lost on the way.
-        has_nothing = not self._has_asked or (self._was_refused and self.granted is None)
-        if self._identity.license is None or has_nothing:
+        if self._identity.license is None or not self._unrefused:
             return
         license_id = self._identity.license.terms.license_id
         usage = self._identity.key.sign(Usage(license_id=license_id, used_tokens=used))
@@ -105,12 +103,13 @@ class Leasing:
                 self._challenge = b""
                 raise
             self._challenge = b""
-        self._has_asked, self._was_refused = True, False
+        self._has_asked = True
+        self._unrefused += 1
         answer = self._source.exchange(self._pending.request.to_bytes(indent=1))
         try:
             released = self._pending.accept(answer)
         except RefusalError as refusal:
-            self._was_refused = True
+            self._unrefused -= 1
             if any(failure.check == Check.NONCE for failure in refusal.failures):
                 self._pending = None
             raise

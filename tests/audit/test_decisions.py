@@ -54,8 +54,17 @@ def test_it_seals_the_fewest_layers_that_stay_under_the_limit(pack, audit, world
     assert "Attacks not tried: sem+ft" in shown
     assert "safe" not in shown.lower()
     assert "not been audited" not in (result.output / "README.md").read_text()
+    audits = {each.deployment: each for each in semiopen.list_packages().audits}
+    two = audits[report.deployments[1].name]
+    assert (two.ratio, two.package_ids) == (best[1], [result.manifest.package_id])
+    assert audits[report.deployments[0].name].package_ids == []
     with pytest.warns(semiopen.SemiOpenWarning, match="gave no query budget"):
         issue(result.output, tmp_path / "license", 10)
+
+
+def test_it_starts_at_the_depth_of_an_earlier_version(pack, world, tmp_path):
+    semiopen.pack(world / "base", tmp_path / "earlier", layers=3, name="victim")
+    assert [depth.layers for depth in pack(max_recovery=0.99).manifest.audit.depths] == [3]
 
 
 def issue(package, path, tokens):

@@ -21,7 +21,7 @@ def signed(package):
 
 @pytest.fixture
 def granter(signed):
-    return LocalGranter(semiopen.KeyStore(), signed.manifest.seal_id)
+    return LocalGranter(semiopen.KeyStore()._keyring, signed.manifest.seal_id)
 
 
 @pytest.fixture

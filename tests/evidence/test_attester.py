@@ -116,4 +116,6 @@ def test_a_tdx_machine_is_read_as_the_verifier_reads_it(sample, name):
     real = sample(name)
     described = collect_evidence(_files=FakeTdxTsm(real.data))
     assert (described.tee, described.chip_id) == ("tdx", real.expected["ppid"])
-    assert described.tcb == verify_evidence(real.file, **real.options).reported_tcb
+    appraisal = verify_evidence(real.file, **real.options)
+    assert described.tcb == appraisal.reported_tcb
+    assert machine.look_at_machine(FakeTdxTsm(real.data)).measurement == appraisal.measurement

@@ -32,6 +32,7 @@ def write_license(path, tee, hardware):
         tees=[tee],
         hardware=hardware,
         broker=None,
+        hub_revision=None,
     )
     file = LicenseFile(
         root_key=root.public.der,

@@ -8,7 +8,7 @@ from semiopen.formats.errors import FormatError, SemiOpenError
 from semiopen.formats.hardware import HardwarePolicy, Machine
 from semiopen.formats.release import Evidence
 from semiopen.formats.snp_report import parse_certificate_table
-from semiopen.runtime.machine import _describe_tdx
+from semiopen.runtime.machine import Platform, _describe_tdx
 from semiopen.vendor_sdk.evidence import build_policy
 from semiopen.vendor_sdk.evidence._amd_certificates import load_revocation_list
 from semiopen.vendor_sdk.evidence._tdx import Quote
@@ -62,7 +62,7 @@ def test_a_damaged_quote_passes_only_with_its_body_intact(sample, to_quote, to_c
     quote = outcome(Quote, data)
     if isinstance(quote, Quote):
         assert quote.appraise(collateral, real.at).failures or data[:632] == real.data[:632]
-    assert isinstance(outcome(_describe_tdx, data), Machine | SemiOpenError)
+    assert isinstance(outcome(_describe_tdx, data), Platform | SemiOpenError)
 
 
 @seeded

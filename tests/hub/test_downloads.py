@@ -5,6 +5,7 @@ import semiopen
 from semiopen import SemiOpenModel, SemiOpenWarning, SourceError
 from semiopen.runtime.hub import local_folder
 from semiopen.runtime.hub_access import HubAccess
+from support.deployment import SIMULATED
 from support.tiny import generated, prompts
 
 REPO = "acme/tiny"
@@ -38,6 +39,22 @@ def test_a_package_loads_from_a_subfolder(hub, options, package, model):
     loaded = SemiOpenModel.from_pretrained(REPO, subfolder="v[1]", **options)
     assert loaded.semiopen_manifest == model.semiopen_manifest
     assert not hub.downloads() & FILES.keys()
+
+
+@pytest.mark.parametrize("tag", ["v1", None])
+def test_the_revision_to_pin_is_found_before_any_weights_are_fetched(
+    hub, options, source, new_home, tmp_path, tag
+):
+    first, second = (semiopen.pack(source, tmp_path / name, layers=2).output for name in "ab")
+    terms = {"customer": "Acme", "expires": "1d", "tokens": 100, "broker": hub.url}
+    semiopen.Licensing().issue(first, tmp_path / "license.json", **terms | SIMULATED)
+    commit = hub.seed(REPO, first, tag=tag)
+    hub.seed(REPO, second, tag="v2")
+    with pytest.raises(semiopen.WrongPackageError, match=f"Pin revision '{tag or commit}'"):
+        SemiOpenModel.from_pretrained(REPO, license=tmp_path / "license.json", **options)
+    findings = semiopen.doctor(REPO, license=tmp_path / "license.json", **options).findings
+    assert f"Pin revision '{tag or commit}'" in findings[1].hint
+    assert hub.downloads() == {"semiopen.json", "model.sig"}
 
 
 def test_only_signed_files_are_fetched(hub, options, package, package_copy):

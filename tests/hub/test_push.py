@@ -100,6 +100,21 @@ def test_the_commit_removes_our_stale_files_and_no_others(hub, push, source, pac
     assert len(hub.calls("commit")) == 1
 
 
+def test_a_stale_file_that_someone_has_edited_stays(hub, push, package_copy):
+    (package_copy / "LICENSE").write_text("Old terms")
+    semiopen.sign(package_copy)
+    push(package_copy)
+    hub.seed(REPO, published(hub) | {"LICENSE": b"Their terms"})
+    assert push().removed == []
+    assert published(hub)["LICENSE"] == b"Their terms"
+
+
+def test_large_files_are_sent_from_the_disk(hub, push, package, monkeypatch):
+    monkeypatch.setattr("semiopen.vendor_sdk.push._upload._INLINE_BYTES", 20_000)
+    push()
+    assert published(hub) == contents(package)
+
+
 def test_a_foreign_file_that_would_stop_loading_is_refused(hub, push):
     hub.seed(REPO, {"adapter_config.json": b"{}"}, private=True)
     with pytest.raises(SemiOpenError, match=r"adapter_config\.json"):
@@ -155,9 +170,18 @@ def test_deleted_weights_in_the_history_are_warned_of(hub, push, source):
         assert push().changed
 
 
+def test_a_package_that_would_unseal_an_earlier_one_is_refused(hub, push, shallow_package):
+    push()
+    hub.seed(REPO, {"README.md": b"Withdrawn"})
+    hub.requests.clear()
+    with pytest.raises(SemiOpenError, match=r"leaves open layer 1.*--allow-fewer-layers"):
+        push(shallow_package)
+    assert sent_nothing(hub)
+
+
 def test_only_a_shallower_seal_in_the_history_is_warned_of(push, shallow_package):
     push()
-    assert push(shallow_package).warnings == []
+    assert push(shallow_package, allow_fewer_layers=True).warnings == []
     for _ in ("at the head", "further back"):
         with pytest.warns(SemiOpenWarning, match="exposes layer 1, which this package seals"):
             push()

@@ -177,6 +177,20 @@ def test_a_licence_alone_starts_a_child_that_is_topped_up_without_a_restart(site
     assert site.state(license_id).spent == 42
 
 
+def test_a_refused_load_hands_its_lease_back(site, monkeypatch):
+    license_id, path = site.issue(tokens=100, lease_tokens=100)
+    site.start_broker()
+
+    def refuse(package):
+        wait_until(lambda: site.state(license_id).spent)
+        raise semiopen.IntegrityError("A file was changed.")
+
+    monkeypatch.setattr("semiopen.formats.package.SignedPackage.require_intact", refuse)
+    with pytest.raises(semiopen.IntegrityError) as kept:  # As a notebook keeps the last error.
+        site.load(license=path)
+    assert (site.state(license_id).spent, kept.value.message) == (0, "A file was changed.")
+
+
 def test_an_enclave_is_refused_an_expired_revoked_or_spent_licence(site):
     site.start_broker()
     _, expired = site.issue(expires="2s")

@@ -114,11 +114,11 @@ def test_a_broker_gets_one_packages_keys_and_never_the_root_or_a_holder_key(
     site, source, monkeypatch
 ):
     monkeypatch.setenv("SEMIOPEN_HOME", str(site.builder_home))
-    semiopen.pack(source, site.folder / "other", layers=1)
+    semiopen.pack(source, site.folder / "other", layers=1, name="other")
     license_id, _ = site.issue()
     builder, broker = semiopen.KeyStore(site.builder_home), semiopen.KeyStore(site.broker_home)
     expected = {semiopen.inspect(site.package).seal_id, *builder.catalog().grant_keys}
-    assert broker._read().secrets.keys() == expected
+    assert broker._keyring.read().secrets.keys() == expected
     for attempt in (
         lambda: site.ledger.issue(site.package, site.folder / "x.json", **USUAL, **SIMULATED),
         lambda: site.ledger.renew(license_id, add_tokens=1),

@@ -2,11 +2,12 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 import semiopen
-from semiopen.formats.release import Lease
+from semiopen.formats.release import Lease, Request, Statement
 from semiopen.runtime.enclave.grant_sources import FileGrantSource
 from semiopen.runtime.enclave.leasing import Leasing
 from semiopen.runtime.enclave.limits import ByteBudget
@@ -74,6 +75,28 @@ def test_a_failing_attester_uses_up_one_nonce_only(site):
         with pytest.raises(semiopen.EnclaveError, match="is down"):
             leasing.start()
     assert len((site.folder / "exchange/used-nonces.txt").read_text().split()) == 1
+
+
+def test_a_lost_answer_is_handed_back_though_the_next_try_is_refused(site):
+    license_id, path = site.issue()
+    asker, source = Asker(site, path), SimpleNamespace(is_manual=False)
+
+    def lose_the_first(request):
+        answer = asker.granter.decide(Request.parse(request, "It"))
+        if answer.granted:
+            site.ledger.revoke(license_id)
+            raise semiopen.GrantError("The line dropped.")
+        return answer.to_bytes()
+
+    source.challenge = lambda: asker.granter.challenge().to_bytes()
+    source.exchange = lose_the_first
+    source.report = lambda data: asker.granter.settle(Statement.parse(data, "It"))
+    leasing = Leasing(asker.identity, source)
+    with pytest.raises(semiopen.RefusalError):
+        leasing.start()
+    assert site.state(license_id).spent > 0
+    leasing.stop()
+    assert site.state(license_id).spent == 0
 
 
 def test_memory_in_hand_is_refused_until_it_is_given_back():

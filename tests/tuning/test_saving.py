@@ -223,7 +223,7 @@ def test_the_users_own_tokenizer_is_kept(tuned, tmp_path, tokenizer_first):
 
 def test_a_narrower_dtype_keeps_the_vendors_embedding(tuned, stock, tmp_path):
     tuned.to(torch.bfloat16).save_pretrained(tmp_path)
-    (embedding,) = load_file(tmp_path / "model-stem.safetensors").values()
+    embedding = load_file(tmp_path / "model-stem.safetensors")["model.embed_tokens.weight"]
     assert embedding.equal(stock.model.embed_tokens.weight)
     assert SemiOpenModel.from_pretrained(tmp_path).dtype == torch.bfloat16
 

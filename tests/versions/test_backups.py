@@ -1,5 +1,8 @@
 """The ledger in a backup."""
 
+import time
+import warnings
+
 import pytest
 
 import semiopen
@@ -53,34 +56,73 @@ def test_backups_merge_to_the_latest_state_in_any_order(site, asker, tmp_path):
     assert books(site.builder_home) == expected
 
 
-def test_a_moved_licence_stays_closed_at_the_builder_and_open_at_the_broker(site, asker, tmp_path):
+def test_leases_from_both_sides_of_a_restore_add_up(site, asker, tmp_path):
+    nonces = iter(asker.license.nonces)
+    asker.lease(nonce=next(nonces))
+    older = back_up(site)
+    asker.lease(nonce=next(nonces), unused=90)
+    newer = back_up(site)
+    KeyStore(site.builder_home.rename(tmp_path / "lost").with_name("builder")).restore(older)
+    asker.granter = Licensing(site.builder_home)._granter(download=False)
+    asker.lease(nonce=next(nonces))
+    KeyStore(site.builder_home).restore(newer)
+    assert Licensing(site.builder_home).licenses()[0].spent == 100 + 10 + 100
+
+
+def test_a_moved_licence_stays_closed_at_the_builder(site, asker, source, tmp_path, new_home):
     before = back_up(site)
     site.transfer()
     after = back_up(site)
-    for home in (tmp_path / "clean", site.broker_home):
-        for backup in (before, after):
-            KeyStore(home).restore(backup)
-    assert Licensing(tmp_path / "clean").licenses()[0].moved_at is not None
-    assert Asker(site, site.folder / "license").failed_checks() == []
+    own = semiopen.pack(source, tmp_path / "own", layers=2).output
+    Licensing().issue(own, tmp_path / "own.json", customer="B", expires="1d", tokens=1, **SIMULATED)
+    for home, order in ((new_home, (before, after)), (tmp_path / "clean", (after, before))):
+        with warnings.catch_warnings(action="ignore"):
+            for backup in order:
+                KeyStore(home).restore(backup)
+        assert Licensing(home).licenses()[-1].moved_at is not None
 
 
-def test_a_passphrase_covers_the_ledger_and_a_conflict_changes_nothing(site, asker, tmp_path):
+def test_a_builders_and_its_brokers_books_are_never_mixed(site, asker):
+    site.transfer()
+    homes = (site.builder_home, site.broker_home)
+    for home, other in (homes, homes[::-1]):
+        before = KeyStore(home)._keyring.read(), books(home)
+        with pytest.raises(semiopen.KeyStoreError, match="a SEMIOPEN_HOME of its own"):
+            KeyStore(home).restore(back_up(site, other))
+        assert (KeyStore(home)._keyring.read(), books(home)) == before
+
+
+def test_a_renewal_that_a_restore_forgot_blocks_no_later_export(site, asker, tmp_path, monkeypatch):
+    license_id, backup = asker.license.terms.license_id, back_up(site)
+    for _ in range(2):
+        site.builder.renew(license_id, add_tokens=1)
+    site.transfer()
+    KeyStore(tmp_path / "clean").restore(backup)
+    site.builder = Licensing(tmp_path / "clean")
+    monkeypatch.setattr(time, "time", lambda now=time.time(): now + 5)  # noqa: B008
+    site.builder.renew(license_id, add_tokens=7)
+    site.builder.retire(site.package)
+    with pytest.warns(semiopen.SemiOpenWarning, match="renewed twice as revision 2"):
+        site.transfer()
+    assert site.state(license_id).terms.tokens == 1007
+    assert KeyStore(site.broker_home).catalog().retired
+
+
+def test_a_passphrase_covers_the_ledger(site, asker, tmp_path):
     (tmp_path / "passphrase").write_text("words")
     secret = {"backup_passphrase_file": tmp_path / "passphrase"}
     assert b'"ledger"' in back_up(site).read_bytes()
     locked = back_up(site, **secret)
     assert b'"ledger"' not in locked.read_bytes()
+    locked.write_text(locked.read_text(), "utf-16")
     with pytest.warns(semiopen.SemiOpenWarning, match="Licences restored: 1"):
         KeyStore(tmp_path / "twin").restore(locked, **secret)
+    assert books(tmp_path / "twin") == books(site.builder_home)
 
-    license_id = asker.license.terms.license_id
-    Licensing(tmp_path / "twin", passphrase_file=tmp_path / "passphrase").renew(
-        license_id, add_tokens=1
-    )
-    site.builder.renew(license_id, add_tokens=2)
-    KeyStore(site.builder_home).rotate()
-    twin = KeyStore(tmp_path / "twin", passphrase_file=tmp_path / "passphrase")
-    before = twin.catalog(), books(twin.home)
-    with pytest.raises(semiopen.LicenseError, match="other terms as revision 2"):
-        twin.restore(back_up(site))
-    assert (twin.catalog(), books(twin.home)) == before
+
+def test_a_store_serves_as_a_backup_but_not_the_reverse(site, asker, tmp_path):
+    store = site.builder_home / "keys/keystore.json"
+    assert KeyStore(tmp_path / "clean").restore(store) == 4
+    back_up(site).replace(store)
+    with pytest.raises(semiopen.KeyStoreError, match="keys restore"):
+        KeyStore(site.builder_home).catalog()

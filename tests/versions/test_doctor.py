@@ -102,11 +102,12 @@ def test_with_no_licence_it_asks_this_homes_key_store(site, tuned, package, monk
 
 
 def test_an_enclave_is_reached_and_held_to_the_package(site, monkeypatch):
-    _, license = site.issue()
+    _, license = site.issue(tokens=100, lease_tokens=100)
     site.start_broker()
     server = site.start_enclave(license).ready()
     monkeypatch.setenv("SEMIOPEN_ENCLAVE", str(server.file))
-    assert problems(site.package) == ""
+    assert problems(site.package) == problems(site.package, license=license) == ""
+    assert "does not run under the licence" in problems(license=site.issue()[1])
     monkeypatch.setenv("SEMIOPEN_HOME", str(site.builder_home))
     assert "runs tiny-llama 1 under seal" in problems(semiopen.rekey(site.package).output)
 
@@ -123,6 +124,17 @@ def test_an_enclave_is_reached_and_held_to_the_package(site, monkeypatch):
     assert problems(site.package) == ""
     server.stop()
     assert "cannot be reached" in problems(site.package)
+
+
+def test_an_enclave_is_not_believed_to_be_hardware(site):
+    _, license = site.issue()
+    site.start_broker()
+    boast = (
+        "import semiopen.formats.frames as f\nreal = f.Status.__init__\n"
+        "f.Status.__init__ = lambda self, **fields: real(self, **fields | {'tee': 'sev-snp'})"
+    )
+    server = site.start_enclave(license, prelude=boast).ready()
+    assert "another tee than its grant" in problems(enclave=server.file)
 
 
 @pytest.mark.parametrize(("versions", "older"), [((2,), "enclave"), ((0,), "broker")])

@@ -54,7 +54,8 @@ def test_like_carries_the_latest_terms_by_file_or_id(site, second):
         assert new.holder_key != old.holder_key
 
     changes = {"measurements": [NEW_IMAGE], "tokens": 9, "vmpl": 0}
-    new = site.builder.issue(second, site.new_path("like"), like=path, **changes).terms
+    with pytest.warns(semiopen.SemiOpenWarning, match="If it was revoked only there"):
+        new = site.builder.issue(second, site.new_path("like"), like=path, **changes).terms
     assert dict(new.hardware) == dict(old.hardware) | {"measurements": [NEW_IMAGE], "vmpl": 0}
     assert (new.tokens, new.expires) == (9, old.expires)
 
@@ -69,6 +70,8 @@ def test_like_never_discloses_new_weights_unasked_or_revives_a_customer(site, se
         site.builder.issue(second, output, customer="Acme")
     site.builder.issue(second, output, like=old, disclose_weights=True)
     assert len(read_license(output).nonces) == 100
+    online = {"like": old, "broker": site.url, "disclose_weights": True}
+    assert site.builder.issue(second, site.new_path("online"), **online).terms.lease_seconds == 3600
     site.builder.revoke(old)
     with pytest.raises(semiopen.LicenseError, match="is revoked"):
         site.builder.issue(second, site.new_path("new"), like=old, disclose_weights=True)

@@ -42,6 +42,7 @@ LOADERS = {
     "peft": PeftModel.from_pretrained,
     "a later adapter": lambda m, path: get_peft_model(m, lora()).load_adapter(path, "second"),
     "transformers": lambda model, path: model.load_adapter(path),
+    "transformers with a config": lambda m, path: m.load_adapter(path, peft_config=lora()),
 }
 
 
@@ -89,15 +90,19 @@ def test_one_config_object_serves_two_packages(model, later_model, tmp_path):
     for version, each in adapted.items():
         each.save_pretrained(tmp_path / version)
         saved = json.loads((tmp_path / version / "adapter_config.json").read_text())
-        assert saved["auto_mapping"]["semiopen"]["version"] == version
+        mark = saved["auto_mapping"]["semiopen"]
+        assert (mark["version"], [*mark]) == (version, ["name", "package_id", "version"])
 
 
-def test_trainer_resumes_across_seals_but_not_across_packages(model, source, rekeyed, tmp_path):
+def test_trainer_resumes_across_seals_but_not_across_packages(
+    model, later_model, source, rekeyed, tmp_path
+):
     recipe = {"save_strategy": "steps", "save_steps": 2}
     expected = losses(copy.deepcopy(model), tmp_path, **recipe)
     resume = (tmp_path / "again", str(tmp_path / "checkpoint-2"))
     assert losses(SemiOpenModel.from_pretrained(rekeyed), *resume, **recipe) == expected
     # The same embedding, so that nothing but the package's id can tell them apart.
     twin = pack(source, tmp_path / "twin", layers=2).output
-    with pytest.raises(WrongPackageError, match="checkpoint was tuned on another package"):
-        losses(SemiOpenModel.from_pretrained(twin), *resume, **recipe)
+    for other in (SemiOpenModel.from_pretrained(twin), copy.deepcopy(later_model)):
+        with pytest.raises(WrongPackageError, match="checkpoint was tuned on another package"):
+            losses(other, *resume, **recipe)

@@ -202,3 +202,31 @@ def test_reseal_refuses_what_is_damaged_or_another_vendors(tuned, package_copy, 
     (folder / "config.json").write_text(json.dumps({}))
     with pytest.raises(semiopen.IntegrityError, match=r"config\.json was changed"):
         semiopen.reseal(folder, folder)
+
+
+def test_a_copy_follows_links_only_to_the_model_and_widens_no_mode(tuned, rekeyed, tmp_path):
+    linked = tmp_path / "snapshot"
+    linked.mkdir()
+    for path in tuned[1].iterdir():
+        path.chmod(0o400)
+        (linked / path.name).symlink_to(path)
+    (tmp_path / "diary").write_text("Private")
+    (linked / "notes").symlink_to(tmp_path / "diary")
+    (linked / "folder").symlink_to(tuned[1])
+    (linked / "lost").symlink_to("nowhere")
+    with pytest.raises(semiopen.SemiOpenError, match="holds links"):
+        semiopen.reseal(linked, rekeyed)
+    with pytest.warns(semiopen.SemiOpenWarning, match="not copied: 'folder', 'lost', 'notes'"):
+        copy = semiopen.reseal(linked, rekeyed, tmp_path / "copy").output
+    assert contents(copy).keys() == contents(tuned[1]).keys()
+    assert (copy / "model-00001-of-00001.safetensors").stat().st_mode & 0o777 == 0o600
+    assert semiopen.verify(copy).ok
+
+
+def test_another_packages_vocabulary_is_warned_of(tuned, later_source, tmp_path):
+    edited = shutil.copytree(later_source, tmp_path / "edited")
+    vocabulary = edited / "tokenizer.json"
+    vocabulary.write_text(vocabulary.read_text().replace("<pad>", "<nothing>"))
+    other = semiopen.pack(edited, tmp_path / "other", layers=2).output
+    with pytest.warns(semiopen.SemiOpenWarning, match=r"differ in tokenizer\.json"):
+        semiopen.reseal(tuned[1], other, tmp_path / "moved", allow_other_package=True)

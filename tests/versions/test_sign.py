@@ -81,16 +81,36 @@ def test_any_other_change_is_refused_by_name(package_copy, name):
     ("name", "data", "cause"),
     [
         ("generation_config.json", b'{"top_k": 1,}', "not valid JSON"),
-        ("chat_template.jinja", b"ok\n{% for m in messages %}", "broken at its line 2"),
+        ("chat_template.jinja", b"ok\n{% for m in messages %}", "broken: at its line 2"),
+        ("chat_template.jinja", b"{{ messages | tojsn }}", "No filter named 'tojsn'"),
+        ("generation_config.json", b'{"max_new_tokens": "256"}', "does not load"),
+        ("tokenizer_config.json", b'{"eos_token": 2}', "does not load"),
+        ("tokenizer_config.json", b'{"eos_token": "<new>"}', "'<new>' as token 259"),
         ("tokenizer_config.json", json.dumps({"chat_template": "{{ x"}).encode(), "broken"),
         ("tokenizer_config.json", b'{"auto_map": {"AutoTokenizer": ["a.B", null]}}', "names code"),
         ("README.md", "caf\xe9".encode("cp1252"), "not UTF-8"),
     ],
 )
 def test_an_edit_that_would_break_customers_is_refused(package_copy, name, data, cause):
+    (package_copy / "chat_template.jinja").unlink()  # It would hide one in the settings.
     (package_copy / name).write_bytes(data)
+    signature = (package_copy / "model.sig").read_bytes()
     with pytest.raises(semiopen.FormatError, match=cause):
         semiopen.sign(package_copy)
+    assert (package_copy / "model.sig").read_bytes() == signature
+
+
+def test_a_licence_text_that_holds_keys_is_refused(site, as_builder):
+    (site.package / "LICENSES").mkdir()
+    assert semiopen.sign(site.package).added == []
+    site.issue()[1].rename(site.package / "license")
+    with pytest.raises(semiopen.SourceError, match="holds keys"):
+        semiopen.sign(site.package)
+    (site.package / "license").unlink()
+    (site.folder / "license.bin").write_text("Weights")
+    (site.package / "LICENSE").symlink_to(site.folder / "license.bin")
+    with pytest.raises(semiopen.SourceError, match="is a link to"):
+        semiopen.sign(site.package)
 
 
 def test_a_card_that_links_to_the_keys_is_refused(package_copy, vendor_home):

@@ -58,6 +58,11 @@ class Outcome(OpenRecord):
     delta_adr_corrected: float | None = None
     still_rising: bool
 
+    @property
+    def label(self) -> str:
+        has_donor = self.start not in ("random", "none")
+        return f"{self.attack} from {self.start}" if has_donor else self.attack
+
 
 class Run(Outcome):
     seed: Count

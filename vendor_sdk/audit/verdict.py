@@ -13,9 +13,8 @@ _FEW_TOKENS = 1000
 
 
 def attack_words(run: Run) -> str:
-    start = "" if run.start in ("random", "none") else f" from {run.start}"
     cost = f"{run.query_tokens:,} query tokens" if run.query_tokens else "no queries"
-    return f"{run.attack}{start}, with {cost}"
+    return f"{run.label}, with {cost}"
 
 
 def finding(place: DeploymentResult, runs: Sequence[Run], max_recovery: float | None) -> list[str]:

@@ -13,9 +13,9 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from pydantic import Field
 
-from semiopen.formats.documents import Base64, Document, Record, Sha256
+from semiopen.formats.documents import Base64, Document, Record, Sha256, parse_json_object
 from semiopen.formats.errors import FormatError, KeyStoreError, NewerFormatError
-from semiopen.formats.files import StrPath, read_capped, user_path, write_private
+from semiopen.formats.files import StrPath, as_utf8, read_capped, user_path, write_private
 from semiopen.formats.signing import PublicKey
 from semiopen.vendor_sdk.keys.records import Catalog, Contents
 
@@ -45,9 +45,16 @@ class _File(Document, VaultFile):
     FORMAT = "semiopen.keystore"
 
 
+class _BackupFile(_File):
+    FORMAT = "semiopen.backup"
+
+
 class Vault:
-    def __init__(self, path: Path, passphrase_file: StrPath | None) -> None:
+    def __init__(
+        self, path: Path, passphrase_file: StrPath | None, *, is_backup: bool = False
+    ) -> None:
         self.path = path
+        self._kind = _BackupFile if is_backup else _File
         self.passphrase_file = passphrase_file
         self.passphrase: bytes | None = None  # Set by `read`, and used by `write`.
         self._salt = secrets.token_bytes(16)
@@ -65,7 +72,7 @@ class Vault:
         return self.decode(self._parse())
 
     def write(self, contents: Contents, *, replace: bool = True) -> None:
-        file = _File.model_construct(**dict(self.encode(contents)))
+        file = self._kind.model_construct(**dict(self.encode(contents)))
         data = file.to_bytes(indent=1)
         if len(data) > _MAX_FILE_BYTES:
             raise KeyStoreError(f"{self.path} would pass the limit of {_MAX_FILE_BYTES:,} bytes.")
@@ -101,13 +108,18 @@ class Vault:
 
     def _parse(self) -> _File:
         try:
-            return _File.parse(read_capped(self.path, _MAX_FILE_BYTES), str(self.path))
+            data = as_utf8(read_capped(self.path, _MAX_FILE_BYTES))
+            fields = parse_json_object(data, str(self.path))
+            # A plain copy of a store serves as a backup, but a backup is no store.
+            kind = _File if fields.get("format") == _File.FORMAT else self._kind
+            return kind.from_fields(fields, str(self.path))
         except OSError as error:
             raise KeyStoreError(f"{self.path} cannot be read: {error.strerror}.") from None
         except NewerFormatError:
             raise
         except FormatError as error:
-            raise KeyStoreError(error.message, "It is damaged, or is no key store.") from None
+            hint = "It is damaged, or is no key store. `semiopen keys restore` brings in a backup."
+            raise KeyStoreError(error.message, hint) from None
 
     def _unlock(self, locked: _Locked) -> Contents:
         passphrase = self.passphrase or read_passphrase(self.passphrase_file, str(self.path))

@@ -1,5 +1,6 @@
 """A licence's entry in the ledger."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +8,7 @@ from typing import Literal
 import sqlalchemy as sql
 from sqlalchemy.dialects.sqlite import insert
 
-from semiopen.formats.errors import LicenseError
+from semiopen.formats.errors import LicenseError, SemiOpenWarning
 from semiopen.formats.license import Terms, terms_sha256
 from semiopen.formats.signing import Envelope
 from semiopen.vendor_sdk.release.ledger import licenses, offline_nonces, revisions
@@ -15,7 +16,7 @@ from semiopen.vendor_sdk.release.ledger import licenses, offline_nonces, revisio
 
 @dataclass(frozen=True)
 class LicenseState:
-    terms: Terms  # The highest revision.
+    terms: Terms  # The latest revision.
     spent: int  # Tokens granted and not returned.
     revoked_at: int | None
     moved_at: int | None
@@ -39,7 +40,7 @@ def find_license(database: sql.Connection, license_id: str) -> LicenseState | No
         sql.select(licenses, revisions.c.envelope)
         .join(revisions)
         .where(licenses.c.license_id == license_id)
-        .order_by(revisions.c.revision.desc())
+        .order_by(revisions.c.issued_at.desc(), revisions.c.revision.desc(), revisions.c.sha256)
         .limit(1)
     ).first()
     if row is None:
@@ -65,12 +66,11 @@ def all_licenses(database: sql.Connection) -> list[LicenseState]:
     return [require_license(database, each) for each in database.execute(query).scalars().all()]
 
 
-def open_account(database: sql.Connection, terms: Terms, spent: int = 0) -> None:
-    database.execute(
-        licenses.insert().values(
-            license_id=terms.license_id, package_id=terms.package_id, spent=spent
-        )
-    )
+def open_account(
+    database: sql.Connection, terms: Terms, spent: int = 0, *, is_imported: bool = False
+) -> None:
+    ids = {"license_id": terms.license_id, "package_id": terms.package_id}
+    database.execute(licenses.insert().values(**ids, spent=spent, is_imported=is_imported))
 
 
 def update_account(database: sql.Connection, license_id: str, **values: object) -> None:
@@ -78,24 +78,28 @@ def update_account(database: sql.Connection, license_id: str, **values: object) 
 
 
 def add_revision(database: sql.Connection, terms: Terms, envelope: Envelope) -> None:
-    known = database.execute(
-        sql.select(revisions.c.sha256).where(
-            revisions.c.license_id == terms.license_id, revisions.c.revision == terms.revision
+    same_number = sql.select(revisions.c.sha256).where(
+        revisions.c.license_id == terms.license_id, revisions.c.revision == terms.revision
+    )
+    known = database.execute(same_number).scalars().all()
+    if terms_sha256(envelope) in known:
+        return
+    database.execute(
+        revisions.insert().values(
+            sha256=terms_sha256(envelope),
+            license_id=terms.license_id,
+            revision=terms.revision,
+            issued_at=terms.issued_at,
+            envelope=envelope.to_bytes(),
         )
-    ).scalar()
-    if known is None:
-        database.execute(
-            revisions.insert().values(
-                sha256=terms_sha256(envelope),
-                license_id=terms.license_id,
-                revision=terms.revision,
-                envelope=envelope.to_bytes(),
-            )
-        )
-    elif known != terms_sha256(envelope):
-        raise LicenseError(
-            f"The ledger holds other terms as revision {terms.revision} of {terms.license_id}.",
-            "Renew a licence in one home only.",
+    )
+    if known:
+        warnings.warn(
+            f"{terms.customer}'s licence {terms.license_id} was renewed twice as revision "
+            f"{terms.revision}, as after a restore. The latest renewal alone applies, so repeat "
+            "anything that it lacks.",
+            SemiOpenWarning,
+            stacklevel=2,
         )
 
 

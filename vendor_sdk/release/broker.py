@@ -4,13 +4,12 @@ import logging
 import ssl
 import warnings
 
-from semiopen.formats.connection_file import join_address
+from semiopen.formats.connection_file import is_loopback, join_address
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
 from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.hardening import forbid_memory_dumps
 from semiopen.runtime.enclave.sockets import address_of, listening
 from semiopen.vendor_sdk.release.licensing import Licensing
-from semiopen.vendor_sdk.release.terms import is_loopback
 
 _log = logging.getLogger("semiopen.broker")
 

@@ -82,6 +82,8 @@ class Draft:
         fields["hardware"] = self._policy(fields["tees"], fields.get("hardware"))
         fields["broker"] = broker = self._broker(fields.get("broker"))
         # A request by hand takes days, so those leases are long and large.
+        if old and bool(old.broker) != bool(broker):
+            del fields["lease_seconds"], fields["lease_tokens"]
         usual_seconds, usual_tokens = (3600, 10**6) if broker else (30 * 86_400, 10**8)
         fields.setdefault("lease_seconds", usual_seconds)
         fields.setdefault("lease_tokens", min(usual_tokens, max(1, fields["tokens"] // 10)))

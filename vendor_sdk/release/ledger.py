@@ -38,15 +38,17 @@ licenses = Table(
     Column("spent", Integer, sql.CheckConstraint("spent >= 0"), nullable=False),
     Column("revoked_at", Integer),
     Column("moved_at", Integer),  # Exported, so another ledger is its only one.
+    Column("is_imported", sql.Boolean, nullable=False),  # Or else issued here.
 )
 revisions = Table(
     "revisions",
     _metadata,
     Column("sha256", String, primary_key=True),
     _license_id(),
-    Column("revision", Integer, nullable=False),
+    Column("revision", Integer, nullable=False),  # A restored home may use a number again.
+    Column("issued_at", Integer, nullable=False),
     Column("envelope", LargeBinary, nullable=False),
-    sql.UniqueConstraint("license_id", "revision"),
+    sql.Index("revisions_by_age", "license_id", "issued_at", "revision"),
 )
 offline_nonces = Table(
     "offline_nonces",

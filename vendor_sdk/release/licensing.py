@@ -3,6 +3,7 @@
 import datetime
 import secrets
 import time
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import cast
 
 import sqlalchemy as sql
 
-from semiopen.formats.errors import LicenseError, WrongPackageError
+from semiopen.formats.errors import LicenseError, SemiOpenWarning, WrongPackageError
 from semiopen.formats.files import (
     StrPath,
     new_file,
@@ -165,7 +166,9 @@ class Licensing:
             if state.revoked_at is not None:
                 raise LicenseError(f"Licence {license_id} is revoked.", "Issue a new one.")
             old, now = state.terms, int(time.time())
-            fields = {**dict(old), "revision": old.revision + 1, "issued_at": now}
+            # The latest applies, so a clock that has gone back must not date it earlier.
+            issued_at = max(now, old.issued_at)
+            fields = {**dict(old), "revision": old.revision + 1, "issued_at": issued_at}
             if added and added.seal_id not in old.seal_ids:
                 fields["seal_ids"] = [*old.seal_ids, added.seal_id]
             fields["hub_revision"] = revision_to_pin(database, fields["seal_ids"][-1])
@@ -282,6 +285,13 @@ def _terms_to_carry(database: sql.Connection, like: StrPath) -> Terms:
     state = accounts.require_license(database, license_id)
     if state.revoked_at is not None:
         raise LicenseError(f"Licence {license_id} is revoked.", "Give the terms in full.")
+    if state.moved_at is not None:
+        warnings.warn(
+            f"{state.terms.customer}'s earlier licence is in a broker's ledger. If it was revoked "
+            "only there, do not send this one.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
     return state.terms
 
 

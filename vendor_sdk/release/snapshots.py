@@ -62,7 +62,7 @@ def restoring(home: Path, snapshot: bytes | None) -> Iterator[int]:
     ledger = Ledger(home)
     with tempfile.TemporaryDirectory(prefix=".restore-", dir=home) as folder:
         write_private(Path(folder, LEDGER_FILE), data)
-        # Opened as any ledger is, so that an old one is migrated and a newer one refused.
+        # Opened as any ledger is, so that its version is checked.
         with Ledger(Path(folder)).transaction() as theirs, ledger.transaction() as ours:
             yield _merge(ours, theirs)
 
@@ -70,48 +70,70 @@ def restoring(home: Path, snapshot: bytes | None) -> Iterator[int]:
 def _merge(ours: sql.Connection, theirs: sql.Connection) -> int:
     """Either side may be the older, so each fact comes from the side that knows more."""
     known = {row.license_id: row for row in ours.execute(sql.select(licenses))}
-    their_key = theirs.execute(sql.select(about.c.nonce_key)).scalar_one()
     if not known:
+        their_key = theirs.execute(sql.select(about.c.nonce_key)).scalar_one()
         ours.execute(about.update().values(nonce_key=their_key))
-    # In another home's ledger, "moved" may mean moved to this one.
-    is_same_ledger = their_key == ours.execute(sql.select(about.c.nonce_key)).scalar_one()
     opened = 0
     for row in theirs.execute(sql.select(licenses).order_by(sql.text("rowid"))):
         if (own := known.get(row.license_id)) is None:
             ours.execute(licenses.insert().values(row._asdict() | {"spent": 0}))
             opened += 1
-        else:
-            update_account(
-                ours,
-                row.license_id,
-                revoked_at=own.revoked_at or row.revoked_at,
-                moved_at=own.moved_at or (row.moved_at if is_same_ledger else None),
+            continue
+        # One of the two is closed and the other open, and either choice could leave two open.
+        if own.is_imported != row.is_imported:
+            ours_is, theirs_is = ("broker", "builder") if own.is_imported else ("builder", "broker")
+            raise KeyStoreError(
+                f"This home is the {ours_is} of licence {row.license_id}, and the backup is of "
+                f"its {theirs_is}. Nothing was changed.",
+                "Restore it under a SEMIOPEN_HOME of its own.",
             )
+        update_account(
+            ours,
+            row.license_id,
+            revoked_at=own.revoked_at or row.revoked_at,
+            moved_at=own.moved_at or row.moved_at,
+        )
     for data in theirs.execute(sql.select(revisions.c.envelope)).scalars():
         envelope = Envelope.parse(data, "The backup's licence")
         terms = Terms.parse(envelope.unverified_payload, "The backup's licence")
         add_revision(ours, terms, envelope)
-    _merge_usage(ours, theirs)
+    _merge_enclaves(ours, theirs)
     for table in (offline_nonces, grants, pushes, audits):
         _copy_missing_rows(ours, theirs, table)
     for row in theirs.execute(sql.select(offline_nonces).where(offline_nonces.c.is_used)):
         same = (offline_nonces.c.license_id == row.license_id, offline_nonces.c.nonce == row.nonce)
         ours.execute(offline_nonces.update().where(*same).values(is_used=True))
+    _count_usage(ours)
     return opened
 
 
-def _merge_usage(ours: sql.Connection, theirs: sql.Connection) -> None:
-    """A licence has spent what its enclaves were granted, less what they returned."""
+def _merge_enclaves(ours: sql.Connection, theirs: sql.Connection) -> None:
     for row in theirs.execute(sql.select(enclaves)):
         same = (enclaves.c.license_id == row.license_id, enclaves.c.enclave == row.enclave)
-        own = ours.execute(sql.select(enclaves).where(*same)).first()
-        if own is None:
+        if (own := ours.execute(sql.select(enclaves).where(*same)).first()) is None:
             ours.execute(enclaves.insert().values(row._asdict()))
-        elif own.returned is None and row.leases >= own.leases:
-            ours.execute(enclaves.update().where(*same).values(row._asdict()))
+            continue
+        merged = {
+            "leases": max(own.leases, row.leases),
+            "granted": max(own.granted, row.granted),
+            "returned": row.returned if own.returned is None else own.returned,
+        }
+        ours.execute(enclaves.update().where(*same).values(merged))
+
+
+def _count_usage(database: sql.Connection) -> None:
+    """A licence has spent what its enclaves were granted, less what they returned."""
+    # An enclave that ran on after a restore has leases on both sides, which only the log adds up.
+    owner = (grants.c.license_id, grants.c.enclave)
+    logs = database.execute(sql.select(*owner, sql.func.sum(grants.c.tokens)).group_by(*owner))
+    for license_id, enclave, logged in logs.all():
+        same = (enclaves.c.license_id == license_id, enclaves.c.enclave == enclave)
+        database.execute(
+            enclaves.update().where(*same, enclaves.c.granted < logged).values(granted=logged)
+        )
     used = sql.func.sum(enclaves.c.granted - sql.func.coalesce(enclaves.c.returned, 0))
     total = sql.select(used).where(enclaves.c.license_id == licenses.c.license_id)
-    ours.execute(licenses.update().values(spent=sql.func.coalesce(total.scalar_subquery(), 0)))
+    database.execute(licenses.update().values(spent=sql.func.coalesce(total.scalar_subquery(), 0)))
 
 
 def _copy_missing_rows(ours: sql.Connection, theirs: sql.Connection, table: sql.Table) -> None:

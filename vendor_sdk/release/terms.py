@@ -1,7 +1,6 @@
 """From what a vendor types to the terms of a licence."""
 
 import datetime
-import ipaddress
 import re
 import warnings
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from semiopen.formats.connection_file import is_loopback
 from semiopen.formats.errors import LicenseError, SemiOpenWarning
 from semiopen.formats.files import StrPath, read_carried
 from semiopen.formats.hardware import HARDWARE_KINDS, SEV_SNP, HardwarePolicy
@@ -119,10 +119,3 @@ def describe_broker(url: str | None, certificate_file: StrPath | None) -> Broker
             raise LicenseError(f"{certificate_file} holds no PEM certificate.") from None
         certificate = "".join(each.public_bytes(Encoding.PEM).decode() for each in found)
     return Broker.from_fields({"url": url, "certificate": certificate}, "The broker's address")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

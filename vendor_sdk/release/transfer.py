@@ -144,7 +144,7 @@ def _merge(database: sql.Connection, root: PublicKey, account: _Account, reopen:
     if state is None:
         if account.was_moved and not reopen:
             return False
-        open_account(database, every_terms[0], account.spent)
+        open_account(database, every_terms[0], account.spent, is_imported=True)
         for enclave in account.enclaves:
             database.execute(enclaves.insert().values(license_id=license_id, **dict(enclave)))
     elif state.moved_at is not None:

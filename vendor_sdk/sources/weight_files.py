@@ -16,7 +16,7 @@ import torch
 
 from semiopen.formats.errors import SourceError
 from semiopen.formats.files import open_regular, read_at
-from semiopen.formats.tensor_files import TensorSource, TensorSpec, parse_header, read_header_bytes
+from semiopen.formats.tensor_files import TensorSource, TensorSpec, tensors_in
 from semiopen.runtime.enclave.torch_engine.skeleton import TORCH_DTYPES, view_as_tensor
 
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -56,14 +56,11 @@ def _bytes_of(compute: Callable[[], torch.Tensor]) -> memoryview:
 
 def open_weights(path: Path, files: ExitStack, computed: Computed) -> list[TensorSource]:
     file = files.enter_context(open_regular(path))
+    if path.suffix == ".safetensors":
+        return list(tensors_in(file.fileno(), str(path)).values())
 
     def read(start: int, into: memoryview, offset: int) -> None:
         read_at(file.fileno(), into, start + offset, str(path))
-
-    if path.suffix == ".safetensors":
-        raw = read_header_bytes(file.fileno(), str(path))
-        header = parse_header(raw, os.fstat(file.fileno()).st_size, str(path))
-        return [TensorSource(spec, functools.partial(read, at)) for spec, at in header.tensors]
 
     records = _plain_records(file)
     tensors = _unpickle(path, file, "meta") if records else {}

@@ -153,7 +153,7 @@ def _print_summaries(report: "AuditReport") -> None:
     rows = [
         {
             "Deployment": each.deployment,
-            "Attack": each.attack + f" from {each.start}" * (each.start not in ("random", "none")),
+            "Attack": each.label,
             "Queries": f"{each.query_tokens:,}",
             "Ratio": percent(each.ratio),
             "95%": "-".join(f"{100 * end:.0f}" for end in each.interval or ()),

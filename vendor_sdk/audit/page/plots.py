@@ -47,7 +47,7 @@ def recovery_bars(summaries: Sequence[Summary], limit: float | None) -> BarPlot:
     bars = [
         Bar(
             group=summary.deployment,
-            label=f"{wording.attack_name(summary)}, {wording.budget(summary)}",
+            label=f"{summary.label}, {wording.budget(summary)}",
             value=summary.ratio,
             text=wording.with_interval(summary.ratio, summary.interval),
             interval=summary.interval,

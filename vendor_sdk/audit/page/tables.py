@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from semiopen.vendor_sdk.audit.page.wording import (
     MISSING,
-    attack_name,
     number,
     percent,
     points,
@@ -56,7 +55,7 @@ def summary_table(summaries: Sequence[Summary]) -> Table:
     return _table(
         summaries,
         {
-            "Attack": attack_name,
+            "Attack": lambda outcome: outcome.label,
             "Ratio": lambda s: with_interval(s.ratio, s.interval).replace(" ", "\n"),
             "Agreement": lambda s: percent(s.agreement),
             "Perplexity": lambda s: number(s.perplexity),
@@ -110,7 +109,7 @@ def rate_table(runs: Sequence[Run]) -> Table:
     return _table(
         (run for run in runs if run.learning_rate is not None or run.rates_tried),
         {
-            "Attack": attack_name,
+            "Attack": lambda outcome: outcome.label,
             "Budget": lambda run: f"{run.queries:,}",
             "Seed": lambda run: str(run.seed),
             "Rate used": lambda run: number(run.learning_rate),

@@ -49,11 +49,5 @@ def compact(value: float) -> str:
     return f"{value:z.4g}"
 
 
-def attack_name(outcome: Outcome) -> str:
-    if outcome.start in ("random", "none"):
-        return outcome.attack
-    return f"{outcome.attack} from {outcome.start}"
-
-
 def budget(outcome: Outcome) -> str:
     return f"budget {outcome.queries:,} tokens" if outcome.queries else "no queries"
