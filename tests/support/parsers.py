@@ -62,15 +62,15 @@ def _read_answer(data, root):
 
 def parsers():
     def sample(name):
-        return (_SAMPLES / "messages-v1" / name).read_bytes()
+        return (_SAMPLES / "release-0.1" / name).read_bytes()
 
-    root = Manifest.parse(sample("semiopen.json"), "It").root
+    root = Manifest.parse(sample("package/semiopen.json"), "It").root
     terms = LicenseFile.parse(sample("license.json"), "It").terms.unverified_payload
     return {
         "step": (_read_step, _step_frame()),
         "shard": (_read_shard_header, (_SAMPLES / "shard-v1/good.bin").read_bytes()),
-        "manifest": (lambda data: Manifest.parse(data, "It").root, sample("semiopen.json")),
-        "signature": (lambda data: oms.signed_digests(data, root), sample("model.sig")),
+        "manifest": (lambda data: Manifest.parse(data, "It").root, sample("package/semiopen.json")),
+        "signature": (lambda data: oms.signed_digests(data, root), sample("package/model.sig")),
         "terms": (lambda data: Terms.parse(data, "It"), terms),
         "request": (_read_request, sample("request.json")),
         "answer": (lambda data: _read_answer(data, root), sample("answer.json")),
