@@ -179,6 +179,11 @@ def open_package(folder: Path) -> SignedPackage:
             f"{folder} is part of the way through a reseal. Its weights are whole.",
             "Run `semiopen reseal` on it again.",
         )
+    if not folder.exists():
+        raise SourceError(
+            f"There is no folder {folder}.",
+            "Fetch a hub's package with `hf download REPO --revision TAG --local-dir DIR`.",
+        )
     if not (folder / MANIFEST_FILE).exists():
         raise SourceError(
             f"{folder} is not a semiopen package: it has no {MANIFEST_FILE}.",

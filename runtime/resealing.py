@@ -85,8 +85,8 @@ def reseal(
             f"The fine-tune was made on {old.name} {old.version} (package {derivation.package_id}),"
             f" but {package} is {new.manifest.name} {new.manifest.version} "
             f"(package {new.manifest.package_id}).",
-            "Tune again on that package. To try these weights on it anyway, pass "
-            "--allow-other-package and -o DIR.",
+            "Give a rekey of the former, by its folder or --revision, or tune again. To try these "
+            "weights on the latter anyway, pass --allow-other-package and -o DIR.",
         )
     if output is None and any((folder / name).is_symlink() for name in _SWAPPED):
         raise SemiOpenError(

@@ -85,7 +85,7 @@ class KeyRequest:
             raise GrantError("This request has been answered already.")
         answer = Answer.parse(answer_bytes, "The vendor's answer")
         if answer.granted is None:
-            raise RefusalError(answer.failures)
+            raise RefusalError(answer.failures, "`semiopen doctor` may say what to do.")
         grant = answer.granted.open(self._root, time.time())
         claims = self.request.claims
         for name, asked, given in (

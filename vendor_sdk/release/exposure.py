@@ -37,6 +37,16 @@ def warn_past_audit(catalog: Catalog, seal: SealRecord, licenses: Iterable[Licen
     )
 
 
+def warn_of_unseen_revocation(carried: LicenseState) -> None:
+    if carried.moved_at is not None:
+        warnings.warn(
+            f"{carried.terms.customer}'s earlier licence is in a broker's ledger. If it was "
+            "revoked only there, do not send this one.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
+
+
 def warn_of_stranded(catalog: Catalog, seal: SealRecord, licenses: Iterable[LicenseState]) -> None:
     """After `seal` was retired."""
     now = time.time()

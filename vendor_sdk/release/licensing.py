@@ -3,7 +3,6 @@
 import datetime
 import secrets
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import cast
 
 import sqlalchemy as sql
 
-from semiopen.formats.errors import LicenseError, SemiOpenWarning, WrongPackageError
+from semiopen.formats.errors import LicenseError, WrongPackageError
 from semiopen.formats.files import (
     StrPath,
     new_file,
@@ -35,7 +34,11 @@ from semiopen.vendor_sdk.keys.lookup import seal_in_use, seals_named
 from semiopen.vendor_sdk.release import accounts, transfer
 from semiopen.vendor_sdk.release.accounts import LicenseState
 from semiopen.vendor_sdk.release.drafts import Draft, HardwareOptions, checked_terms
-from semiopen.vendor_sdk.release.exposure import warn_of_stranded, warn_past_audit
+from semiopen.vendor_sdk.release.exposure import (
+    warn_of_stranded,
+    warn_of_unseen_revocation,
+    warn_past_audit,
+)
 from semiopen.vendor_sdk.release.granter import Granter
 from semiopen.vendor_sdk.release.history import revision_to_pin
 from semiopen.vendor_sdk.release.ledger import Ledger, enclaves, grants
@@ -109,9 +112,11 @@ class Licensing:
             disclose_weights=disclose_weights,
         )
         with self._ledger.transaction() as database:
-            old = None if like is None else _terms_to_carry(database, like)
+            old = None if like is None else _license_to_carry(database, like)
             revision = revision_to_pin(database, seal.seal_id)
-        terms = draft.terms(seal, holder.public, old, revision, int(time.time()))
+        terms = draft.terms(
+            seal, holder.public, old.terms if old else None, revision, int(time.time())
+        )
         if nonces is None:
             nonces = 0 if terms.broker else 100
         if not (terms.broker or nonces):
@@ -124,6 +129,8 @@ class Licensing:
             accounts.open_account(database, terms)
             state = _publish(database, terms, root, holder, new_nonces, path)
         warn_past_audit(self._keyring.catalog(), seal, self.licenses())
+        if old:
+            warn_of_unseen_revocation(old)
         return state
 
     def renew(
@@ -279,20 +286,13 @@ class Licensing:
         return Granter(self._keyring, self._ledger, download)
 
 
-def _terms_to_carry(database: sql.Connection, like: StrPath) -> Terms:
+def _license_to_carry(database: sql.Connection, like: StrPath) -> LicenseState:
     """From the ledger, since a file knows nothing of later renewals or a revocation."""
     license_id = read_license(like).terms.license_id if user_path(like).is_file() else str(like)
     state = accounts.require_license(database, license_id)
     if state.revoked_at is not None:
         raise LicenseError(f"Licence {license_id} is revoked.", "Give the terms in full.")
-    if state.moved_at is not None:
-        warnings.warn(
-            f"{state.terms.customer}'s earlier licence is in a broker's ledger. If it was revoked "
-            "only there, do not send this one.",
-            SemiOpenWarning,
-            stacklevel=3,
-        )
-    return state.terms
+    return state
 
 
 def _draw_nonces(count: int) -> list[str]:
