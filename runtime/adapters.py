@@ -15,6 +15,22 @@ from semiopen.runtime.provenance import Provenance
 _NAMING_SETTINGS = ("target_modules", "target_parameters", "modules_to_save")
 
 
+def _saved_config(source: str, hub_options: dict[str, Any]) -> Any:
+    """None for an adapter that was saved without one."""
+    from huggingface_hub.errors import EntryNotFoundError
+    from peft import PeftConfig
+
+    file = Path(source, hub_options.get("subfolder") or "", "adapter_config.json")
+    if Path(source).is_dir() and not file.is_file():
+        return None  # PEFT would ask the hub for a repo of that name.
+    try:
+        return PeftConfig.from_pretrained(source, **hub_options)
+    except ValueError as error:
+        if isinstance(error.__cause__, EntryNotFoundError):
+            return None
+        raise
+
+
 class AdapterGuard:
     def __init__(self, model: Any, depth: int) -> None:
         stack = find_stack(model)
@@ -62,8 +78,8 @@ class AdapterGuard:
 
         if source is not None:
             source = str(source)
-            if config and self.provenance and Path(source, "adapter_config.json").is_file():
-                self.provenance.check_adapter(PeftConfig.from_pretrained(source))
+            if config and not state and self.provenance:
+                self.provenance.check_adapter(_saved_config(source, hub_options))
             config = config or PeftConfig.from_pretrained(source, **hub_options)
             state = state or load_peft_weights(source, device="cpu", **hub_options)
         self.check_config(config)

@@ -120,18 +120,18 @@ class SemiOpenModel:
             (derived or package).require_intact()
             origin = Origin(package, derived)
             model, loading_info = _load_open_layers(origin, derived, hf_options)
-        model._stitch.boundary = client
-        model._stitch.package_id = package.manifest.package_id
-        if store is not None:
-            model._stitch.outputs = OutputCache(store, package.manifest_sha256, model.config)
-        model._origin, model.semiopen_manifest = origin, package.manifest
-        model._adapters.provenance = Provenance(
-            package.manifest, is_allowed(allow_other_package, "SEMIOPEN_ALLOW_OTHER_PACKAGE")
-        )
-        if not user_path(path_or_repo_id).is_dir():
-            model.name_or_path = model.config.name_or_path = str(path_or_repo_id)
-        if adapter is not None:
-            model.load_adapter(adapter, adapter_kwargs=adapter_options)
+            model._stitch.boundary = client
+            model._stitch.package_id = package.manifest.package_id
+            if store is not None:
+                model._stitch.outputs = OutputCache(store, package.manifest_sha256, model.config)
+            model._origin, model.semiopen_manifest = origin, package.manifest
+            model._adapters.provenance = Provenance(
+                package.manifest, is_allowed(allow_other_package, "SEMIOPEN_ALLOW_OTHER_PACKAGE")
+            )
+            if not user_path(path_or_repo_id).is_dir():
+                model.name_or_path = model.config.name_or_path = str(path_or_repo_id)
+            if adapter is not None:
+                model.load_adapter(adapter, adapter_kwargs=adapter_options)
         return (model, loading_info) if hf_options.get("output_loading_info") else model
 
     @classmethod

@@ -56,7 +56,8 @@ def _checked_endpoints(
 
 def require_under(license: License | None, file: ConnectionFile, path: Path) -> None:
     if license and (
-        file.license_id != license.terms.license_id or file.tee not in license.terms.tees
+        (file.root_key, file.license_id) != (license.root.der, license.terms.license_id)
+        or file.tee not in license.terms.tees
     ):
         raise LicenseError(
             f"The enclave of {path} does not run under the licence that was given.",

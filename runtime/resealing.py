@@ -35,7 +35,6 @@ from semiopen.formats.package import (
     RESEAL_FOLDER,
     SignedPackage,
     is_tokenizer_file,
-    loader_would_read,
     open_package,
 )
 from semiopen.runtime.hub import check_hub_options, package_folder
@@ -161,10 +160,11 @@ def _write_copy(folder: Path, old: Manifest, new: SignedPackage, output: Path) -
     names = _files_to_copy(folder)
     check_new_output(output, folder, [folder / name for name in (*names, *_SWAPPED)])
     with staged(output, overwrite=False) as staging:
-        # No more open than the original, which may be read-only.
-        staging.chmod(folder.stat().st_mode | 0o700)
         for name in names:
-            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            # No more open than the original, which may be read-only.
+            for parent in reversed(Path(name).parents):
+                (staging / parent).mkdir(exist_ok=True)
+                (staging / parent).chmod((folder / parent).stat().st_mode | 0o700)
             shutil.copyfile(folder / name, staging / name)
             (staging / name).chmod((folder / name).stat().st_mode & 0o666 | 0o600)
         _copy_seal(new, staging)
@@ -184,13 +184,13 @@ def _write_copy(folder: Path, old: Manifest, new: SignedPackage, output: Path) -
 
 
 def _files_to_copy(folder: Path) -> list[str]:
-    """A link is followed only to a part of the model, since it could lead to any of one's files."""
+    hashed = {DERIVED_FILE, *read_derivation(folder)[0].files}
     names, left_out = [], []
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
         if name.partition("/")[0] in (*_SWAPPED, RESEAL_FOLDER, _PARTIAL_FOLDER):
             continue
-        if path.is_file() and (not path.is_symlink() or loader_would_read(name)):
+        if path.is_file() and (name in hashed or _belongs_to_the_model(folder, name)):
             names.append(name)
         elif path.is_symlink() or not path.is_dir():
             left_out.append(name)
@@ -198,6 +198,16 @@ def _files_to_copy(folder: Path) -> list[str]:
         message = f"Links and special files are not copied: {', '.join(map(repr, left_out[:5]))}."
         warnings.warn(message, SemiOpenWarning, stacklevel=4)
     return names
+
+
+def _belongs_to_the_model(folder: Path, name: str) -> bool:
+    """A link in someone else's fine-tune could lead to any of one's own files."""
+    target, places = (folder / name).resolve(), [folder]
+    for parent in folder.parents:
+        if parent.name == "snapshots":  # The hub's cache has blobs for each repo, and shared ones.
+            places += [parent.parent / "blobs", parent.parent.parent / "blobs"]
+    is_same_tokenizer_file = is_tokenizer_file(name) and target.name == Path(name).name
+    return is_same_tokenizer_file or any(map(target.is_relative_to, places))
 
 
 def _warn_of_another_vocabulary(folder: Path, old: Manifest, new: SignedPackage) -> None:

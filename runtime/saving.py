@@ -12,6 +12,7 @@ from typing import Any
 
 from semiopen.formats.derived import (
     OWN_FILE,
+    PACKAGE_PREFIX,
     STEM_FILE,
     VENDOR_FILES,
     Derivation,
@@ -149,7 +150,9 @@ def _write_index(staging: Path, sealed_names: list[str]) -> set[str]:
     places, total = dict.fromkeys(sealed_names, SHARD_FILE), 0
     for path in staging.glob("model-*.safetensors"):
         with path.open("rb") as file:
-            places |= dict.fromkeys(tensors_in(file.fileno(), path.name), path.name)
+            names = tensors_in(file.fileno(), path.name)
+        # Without the package's mark, which a reseal may change.
+        places |= {name: path.name for name in names if not name.startswith(PACKAGE_PREFIX)}
         total += path.stat().st_size
     index = {"metadata": {"total_size": total}, "weight_map": places}
     (staging / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", "utf-8")

@@ -35,6 +35,7 @@ def restore_backup(keyring: Keyring, path: StrPath, passphrase_file: StrPath | N
     whole = backup.read()
     secrets = dict(whole.secrets)
     before = keyring.read()  # Asks for any passphrase now, not while the ledger is locked.
+    _refuse_other_role(before, whole)
     with restoring(keyring.home, secrets.pop(_LEDGER, None)) as opened:
         added = keyring.restore(Contents(catalog=whole.catalog, secrets=secrets), backup.passphrase)
     notes = []
@@ -43,8 +44,6 @@ def restore_backup(keyring: Keyring, path: StrPath, passphrase_file: StrPath | N
             f"Licences restored: {opened}. They stand as they did at the backup, so repeat any "
             "later export, revocation or retirement."
         )
-    if (before.catalog.roots.keys() - before.secrets.keys()) & secrets.keys():
-        notes.append("This home was a broker's, and now holds the root's private key.")
     if whole.catalog.signer != (signer := keyring.catalog().signer) and whole.catalog.signer:
         notes.append(
             f"The backup's root key is {whole.catalog.signer}, but `pack` still signs with "
@@ -53,3 +52,15 @@ def restore_backup(keyring: Keyring, path: StrPath, passphrase_file: StrPath | N
     for note in notes:
         warnings.warn(note, SemiOpenWarning, stacklevel=3)
     return added
+
+
+def _refuse_other_role(home: Contents, backup: Contents) -> None:
+    """A mix would put a root's private key on a server, or open one licence in two ledgers."""
+    for root in sorted(home.catalog.roots.keys() & backup.catalog.roots.keys()):
+        if (is_builder := root in home.secrets) != (root in backup.secrets):
+            ours, theirs = ("builder", "broker") if is_builder else ("broker", "builder")
+            raise KeyStoreError(
+                f"This home is a {ours} for root {root}, and the backup is of a {theirs}. "
+                "Nothing was changed.",
+                "Restore it under a SEMIOPEN_HOME of its own.",
+            )

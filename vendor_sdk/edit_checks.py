@@ -1,12 +1,23 @@
 """Trying edited files as a customer's tools will, before they are signed."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
 
 from semiopen.formats.documents import parse_json_object
 from semiopen.formats.errors import FormatError
-from semiopen.formats.package import CONFIG_FILE, GENERATION_FILE, has_tokenizer, is_tokenizer_file
+from semiopen.formats.package import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    TOKENIZER_SETTINGS,
+    has_tokenizer,
+    is_tokenizer_file,
+)
+
+_OLDER_TEMPLATE_FILE = "chat_template.json"
 
 
 def check_edits(folder: Path, names: Collection[str]) -> None:
@@ -17,26 +28,46 @@ def check_edits(folder: Path, names: Collection[str]) -> None:
         with _refusing(f"{folder / GENERATION_FILE} does not load"):
             GenerationConfig.from_pretrained(folder)
     if any(map(is_tokenizer_file, names)) and has_tokenizer(folder):
-        _check_tokenizer(folder)
+        _check_tokenizer(folder, names)
 
 
-def _check_tokenizer(folder: Path) -> None:
-    import jinja2
+def _check_tokenizer(folder: Path, edited: Collection[str]) -> None:
     from transformers import AutoTokenizer
 
     with _refusing(f"The tokenizer in {folder} does not load"):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    size = parse_json_object((folder / CONFIG_FILE).read_bytes(), CONFIG_FILE).get("vocab_size")
-    last, token = max((id_, token) for token, id_ in tokenizer.get_vocab().items())
-    # Some models ship with such a token, in a vocabulary file that cannot have been edited.
-    signed = (folder / name for name in ("tokenizer.json", "added_tokens.json"))
-    was_shipped = any(path.exists() and token.encode() in path.read_bytes() for path in signed)
-    if isinstance(size, int) and last >= size and not was_shipped:
-        raise FormatError(
-            f"The tokenizer in {folder} has {token!r} as token {last}, past the model's {size}.",
-            "The embedding is sealed, so new tokens need a new `semiopen pack`.",
+    if TOKENIZER_SETTINGS in edited:
+        _refuse_new_tokens(folder, tokenizer.get_vocab())
+    _try_templates(folder, tokenizer, tokenizer.chat_template)
+    if _OLDER_TEMPLATE_FILE in edited:  # Processors read it, but AutoTokenizer does not.
+        _try_templates(
+            folder, tokenizer, _fields(folder / _OLDER_TEMPLATE_FILE).get("chat_template")
         )
-    found = tokenizer.chat_template
+
+
+def _refuse_new_tokens(folder: Path, vocabulary: Mapping[str, int]) -> None:
+    size = _fields(folder / CONFIG_FILE).get("vocab_size")
+    if not isinstance(size, int) or max(vocabulary.values()) < size:
+        return
+    # Some models ship with such a token, in a vocabulary file that cannot have been edited.
+    shipped = set(_fields(folder / "added_tokens.json"))
+    if (whole := folder / "tokenizer.json").exists():
+        shipped.update(Tokenizer.from_file(str(whole)).get_vocab())
+    for token, id_ in vocabulary.items():
+        if id_ >= size and token not in shipped:
+            raise FormatError(
+                f"The tokenizer in {folder} has {token!r} as token {id_}, past the model's {size}.",
+                "The embedding is sealed, so new tokens need a new `semiopen pack`.",
+            )
+
+
+def _fields(path: Path) -> dict[str, Any]:
+    return parse_json_object(path.read_bytes(), str(path)) if path.exists() else {}
+
+
+def _try_templates(folder: Path, tokenizer: Any, found: Any) -> None:
+    import jinja2
+
     for template in found.values() if isinstance(found, dict) else filter(None, [found]):
         with _refusing(f"A chat template in {folder} is broken"):
             try:

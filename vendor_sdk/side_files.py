@@ -86,10 +86,9 @@ def refuse_disguise(path: Path) -> None:
             f"{path} is a link to {target}, which would be published under that name.",
             "If that is right, replace the link with a copy.",
         )
-    if path.name == CARD_FILE or is_legal_text(path.name):
-        with open_regular(target) as file:
-            if _SECRET.search(as_utf8(file.read(MAX_METADATA_BYTES))):
-                raise SourceError(f"{path} holds keys, which must not ship.", "Move it away.")
+    with open_regular(target) as file:
+        if _SECRET.search(as_utf8(file.read(MAX_METADATA_BYTES))):
+            raise SourceError(f"{path} holds keys, which must not ship.", "Move it away.")
 
 
 def _is_doubtful(name: str) -> bool:

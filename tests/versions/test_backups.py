@@ -56,17 +56,22 @@ def test_backups_merge_to_the_latest_state_in_any_order(site, asker, tmp_path):
     assert books(site.builder_home) == expected
 
 
-def test_leases_from_both_sides_of_a_restore_add_up(site, asker, tmp_path):
-    nonces = iter(asker.license.nonces)
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_leases_from_both_sides_of_a_restore_add_up(site, asker, tmp_path, is_exported):
+    nonces, home = iter(asker.license.nonces), site.builder_home
     asker.lease(nonce=next(nonces))
-    older = back_up(site)
+    if is_exported:
+        site.transfer()
+        home, asker.granter = site.broker_home, site.ledger._granter(download=False)
+    older = back_up(site, home)
     asker.lease(nonce=next(nonces), unused=90)
-    newer = back_up(site)
-    KeyStore(site.builder_home.rename(tmp_path / "lost").with_name("builder")).restore(older)
-    asker.granter = Licensing(site.builder_home)._granter(download=False)
+    newer = back_up(site, home)
+    KeyStore(tmp_path / "clean").restore(older)
+    asker.granter = Licensing(tmp_path / "clean")._granter(download=False)
     asker.lease(nonce=next(nonces))
-    KeyStore(site.builder_home).restore(newer)
-    assert Licensing(site.builder_home).licenses()[0].spent == 100 + 10 + 100
+    for _ in range(2):
+        KeyStore(tmp_path / "clean").restore(newer)
+        assert Licensing(tmp_path / "clean").licenses()[0].spent == 100 + 10 + 100
 
 
 def test_a_moved_licence_stays_closed_at_the_builder(site, asker, source, tmp_path, new_home):
@@ -82,14 +87,25 @@ def test_a_moved_licence_stays_closed_at_the_builder(site, asker, source, tmp_pa
         assert Licensing(home).licenses()[-1].moved_at is not None
 
 
-def test_a_builders_and_its_brokers_books_are_never_mixed(site, asker):
-    site.transfer()
-    homes = (site.builder_home, site.broker_home)
-    for home, other in (homes, homes[::-1]):
+def test_a_builders_and_its_brokers_books_are_never_mixed(site, tmp_path):
+    unlicensed, clean = back_up(site), tmp_path / "clean"
+    KeyStore(clean).restore(unlicensed)
+    site.issue()
+    builders, brokers = back_up(site), back_up(site, site.broker_home)
+    for home, backup in (
+        (site.broker_home, unlicensed),
+        (site.broker_home, builders),
+        (site.builder_home, brokers),
+        (clean, brokers),
+    ):
         before = KeyStore(home)._keyring.read(), books(home)
         with pytest.raises(semiopen.KeyStoreError, match="a SEMIOPEN_HOME of its own"):
-            KeyStore(home).restore(back_up(site, other))
+            KeyStore(home).restore(backup)
         assert (KeyStore(home)._keyring.read(), books(home)) == before
+    (export,) = site.folder.glob("export*")
+    with pytest.raises(semiopen.LicenseError, match="another with its root key"):
+        Licensing(clean).import_keys(export)
+    assert books(clean) == ([], [])
 
 
 def test_a_renewal_that_a_restore_forgot_blocks_no_later_export(site, asker, tmp_path, monkeypatch):

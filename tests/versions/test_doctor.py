@@ -5,6 +5,8 @@ import pytest
 
 import semiopen
 from semiopen.formats import protocols
+from semiopen.formats.connection_file import read_connection_file
+from semiopen.formats.files import write_private
 from semiopen.formats.license import read_license
 from semiopen.formats.release import Inquiry
 from semiopen.formats.signing import SigningKey
@@ -108,6 +110,10 @@ def test_an_enclave_is_reached_and_held_to_the_package(site, monkeypatch):
     monkeypatch.setenv("SEMIOPEN_ENCLAVE", str(server.file))
     assert problems(site.package) == problems(site.package, license=license) == ""
     assert "does not run under the licence" in problems(license=site.issue()[1])
+    stranger = {"root_key": SigningKey.generate().public.der}
+    other = site.new_path("enclave")
+    write_private(other, read_connection_file(server.file).model_copy(update=stranger).to_bytes())
+    assert "does not run under the licence" in problems(license=license, enclave=other)
     monkeypatch.setenv("SEMIOPEN_HOME", str(site.builder_home))
     assert "runs tiny-llama 1 under seal" in problems(semiopen.rekey(site.package).output)
 

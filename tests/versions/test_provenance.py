@@ -55,6 +55,32 @@ def test_an_adapter_loads_only_on_its_own_package(model, later_model, tmp_path, 
         load(copy.deepcopy(later_model), str(tmp_path))
 
 
+def test_ones_own_config_hides_no_mark_in_a_hub_repo(model, later_model, tmp_path, monkeypatch):
+    folder = tmp_path / "models--acme--adapter/snapshots" / ("a" * 40)
+    by_peft(copy.deepcopy(model), folder)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def load():
+        other = copy.deepcopy(later_model)
+        cached = {"cache_dir": str(tmp_path), "revision": folder.name, "local_files_only": True}
+        other.load_adapter("acme/adapter", peft_config=lora(), download_kwargs=cached)
+        return other
+
+    with pytest.raises(WrongPackageError, match=BOTH):
+        load()
+    (folder / "adapter_config.json").unlink()
+    assert not logits(load()).equal(logits(later_model))
+
+
+def test_an_adapter_refused_while_loading_keeps_no_lease(site, later_model, tmp_path):
+    by_peft(copy.deepcopy(later_model), tmp_path / "adapter")
+    license_id, license = site.issue(tokens=100, lease_tokens=100)
+    site.start_broker()
+    with pytest.raises(WrongPackageError) as kept:  # As a notebook keeps the last error.
+        site.load(license=license, adapter_kwargs={"_adapter_model_path": tmp_path / "adapter"})
+    assert site.state(license_id).spent == 0, kept
+
+
 def test_an_adapter_needs_no_reseal_and_the_mark_troubles_no_stock_model(
     model, stock, rekeyed, tmp_path
 ):

@@ -211,16 +211,44 @@ def test_a_copy_follows_links_only_to_the_model_and_widens_no_mode(tuned, rekeye
         path.chmod(0o400)
         (linked / path.name).symlink_to(path)
     (tmp_path / "diary").write_text("Private")
-    (linked / "notes").symlink_to(tmp_path / "diary")
+    (linked / "merges.txt").symlink_to(tmp_path / "diary")
+    (linked / "run_config.json").symlink_to(tmp_path / "diary")
     (linked / "folder").symlink_to(tuned[1])
     (linked / "lost").symlink_to("nowhere")
+    left_out = "'folder', 'lost', 'merges.txt', 'run_config.json'"
     with pytest.raises(semiopen.SemiOpenError, match="holds links"):
         semiopen.reseal(linked, rekeyed)
-    with pytest.warns(semiopen.SemiOpenWarning, match="not copied: 'folder', 'lost', 'notes'"):
+    with pytest.warns(semiopen.SemiOpenWarning, match=f"not copied: {left_out}"):
         copy = semiopen.reseal(linked, rekeyed, tmp_path / "copy").output
     assert contents(copy).keys() == contents(tuned[1]).keys()
     assert (copy / "model-00001-of-00001.safetensors").stat().st_mode & 0o777 == 0o600
     assert semiopen.verify(copy).ok
+
+
+def test_a_copy_of_a_hub_snapshot_is_whole(tuned, rekeyed, tmp_path):
+    repo = tmp_path / "cache/models--acme--tuned"
+    snapshot = shutil.copytree(tuned[1], repo / "snapshots/0123")
+    (snapshot / "private").mkdir(0o700)
+    for name in ("LICENSE", "NOTICE", "private/data.txt"):
+        (snapshot / name).write_text(name)
+    stores = itertools.cycle([repo / "blobs", repo.parent / "blobs"])
+    for index, name in enumerate(sorted(contents(snapshot))):
+        blob = next(stores) / str(index)
+        blob.parent.mkdir(exist_ok=True)
+        (snapshot / name).rename(blob)
+        (snapshot / name).symlink_to(blob)
+    copy = semiopen.reseal(snapshot, rekeyed, tmp_path / "copy").output
+    assert differing(contents(copy), contents(snapshot)) == SEAL_FILES
+    assert (copy / "private").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_copy_for_another_package_indexes_only_what_it_holds(tuned, later_package, tmp_path):
+    copy = semiopen.reseal(
+        tuned[1], later_package, tmp_path / "copy", allow_other_package=True
+    ).output
+    places = json.loads((copy / "model.safetensors.index.json").read_text())["weight_map"]
+    held = {file: load_file(copy / file) for file in set(places.values())}
+    assert [name for name, file in places.items() if name not in held[file]] == []
 
 
 def test_another_packages_vocabulary_is_warned_of(tuned, later_source, tmp_path):

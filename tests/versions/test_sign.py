@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
@@ -86,6 +87,8 @@ def test_any_other_change_is_refused_by_name(package_copy, name):
         ("generation_config.json", b'{"max_new_tokens": "256"}', "does not load"),
         ("tokenizer_config.json", b'{"eos_token": 2}', "does not load"),
         ("tokenizer_config.json", b'{"eos_token": "<new>"}', "'<new>' as token 259"),
+        ("tokenizer_config.json", b'{"eos_token": "content"}', "'content' as token 259"),
+        ("chat_template.json", b'{"chat_template": "{{ x"}', "broken"),
         ("tokenizer_config.json", json.dumps({"chat_template": "{{ x"}).encode(), "broken"),
         ("tokenizer_config.json", b'{"auto_map": {"AutoTokenizer": ["a.B", null]}}', "names code"),
         ("README.md", "caf\xe9".encode("cp1252"), "not UTF-8"),
@@ -111,6 +114,32 @@ def test_a_licence_text_that_holds_keys_is_refused(site, as_builder):
     (site.package / "LICENSE").symlink_to(site.folder / "license.bin")
     with pytest.raises(semiopen.SourceError, match="is a link to"):
         semiopen.sign(site.package)
+
+
+@pytest.mark.parametrize("name", ["README.md", "chat_template.jinja", "generation_config.json"])
+def test_any_edit_that_holds_keys_is_refused(package_copy, vendor_home, name):
+    shutil.copyfile(vendor_home / "keys/keystore.json", package_copy / name)
+    with pytest.raises(semiopen.SourceError, match="holds keys"):
+        semiopen.sign(package_copy)
+
+
+@pytest.mark.parametrize(
+    ("holder", "edited"),
+    [("settings", "chat_template.jinja"), ("vocabulary", "tokenizer_config.json")],
+)
+@pytest.mark.usefixtures("new_home")
+def test_a_token_that_shipped_past_the_embedding_stops_no_edit(source, tmp_path, holder, edited):
+    padded = shutil.copytree(source, tmp_path / "padded")
+    tokenizer = AutoTokenizer.from_pretrained(padded)
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    tokenizer.save_pretrained(padded)
+    if holder == "settings":
+        shutil.copyfile(source / "tokenizer.json", padded / "tokenizer.json")
+    package = semiopen.pack(padded, tmp_path / "package", layers=2).output
+    assert AutoTokenizer.from_pretrained(package).pad_token_id == 259
+    with (package / edited).open("a") as file:
+        file.write("\n")
+    assert semiopen.sign(package).changed == [edited]
 
 
 def test_a_card_that_links_to_the_keys_is_refused(package_copy, vendor_home):

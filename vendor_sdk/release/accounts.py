@@ -66,11 +66,9 @@ def all_licenses(database: sql.Connection) -> list[LicenseState]:
     return [require_license(database, each) for each in database.execute(query).scalars().all()]
 
 
-def open_account(
-    database: sql.Connection, terms: Terms, spent: int = 0, *, is_imported: bool = False
-) -> None:
+def open_account(database: sql.Connection, terms: Terms, spent: int = 0) -> None:
     ids = {"license_id": terms.license_id, "package_id": terms.package_id}
-    database.execute(licenses.insert().values(**ids, spent=spent, is_imported=is_imported))
+    database.execute(licenses.insert().values(**ids, spent=spent))
 
 
 def update_account(database: sql.Connection, license_id: str, **values: object) -> None:

@@ -38,7 +38,6 @@ licenses = Table(
     Column("spent", Integer, sql.CheckConstraint("spent >= 0"), nullable=False),
     Column("revoked_at", Integer),
     Column("moved_at", Integer),  # Exported, so another ledger is its only one.
-    Column("is_imported", sql.Boolean, nullable=False),  # Or else issued here.
 )
 revisions = Table(
     "revisions",

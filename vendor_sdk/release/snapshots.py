@@ -3,6 +3,7 @@
 import sqlite3
 import tempfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -79,14 +80,6 @@ def _merge(ours: sql.Connection, theirs: sql.Connection) -> int:
             ours.execute(licenses.insert().values(row._asdict() | {"spent": 0}))
             opened += 1
             continue
-        # One of the two is closed and the other open, and either choice could leave two open.
-        if own.is_imported != row.is_imported:
-            ours_is, theirs_is = ("broker", "builder") if own.is_imported else ("builder", "broker")
-            raise KeyStoreError(
-                f"This home is the {ours_is} of licence {row.license_id}, and the backup is of "
-                f"its {theirs_is}. Nothing was changed.",
-                "Restore it under a SEMIOPEN_HOME of its own.",
-            )
         update_account(
             ours,
             row.license_id,
@@ -97,8 +90,8 @@ def _merge(ours: sql.Connection, theirs: sql.Connection) -> int:
         envelope = Envelope.parse(data, "The backup's licence")
         terms = Terms.parse(envelope.unverified_payload, "The backup's licence")
         add_revision(ours, terms, envelope)
-    _merge_enclaves(ours, theirs)
-    for table in (offline_nonces, grants, pushes, audits):
+    _merge_leases(ours, theirs)
+    for table in (offline_nonces, pushes, audits):
         _copy_missing_rows(ours, theirs, table)
     for row in theirs.execute(sql.select(offline_nonces).where(offline_nonces.c.is_used)):
         same = (offline_nonces.c.license_id == row.license_id, offline_nonces.c.nonce == row.nonce)
@@ -107,30 +100,35 @@ def _merge(ours: sql.Connection, theirs: sql.Connection) -> int:
     return opened
 
 
-def _merge_enclaves(ours: sql.Connection, theirs: sql.Connection) -> None:
+def _merge_leases(ours: sql.Connection, theirs: sql.Connection) -> None:
+    """An enclave that ran on after a restore has leases on both sides, which the log adds up."""
+    own_log, their_log = _logged_tokens(ours), _logged_tokens(theirs)
+    _copy_missing_rows(ours, theirs, grants)
+    whole_log = _logged_tokens(ours)
     for row in theirs.execute(sql.select(enclaves)):
         same = (enclaves.c.license_id == row.license_id, enclaves.c.enclave == row.enclave)
         if (own := ours.execute(sql.select(enclaves).where(*same)).first()) is None:
             ours.execute(enclaves.insert().values(row._asdict()))
             continue
+        key = (row.license_id, row.enclave)
+        # What was granted before an export comes with no log.
+        unlogged = max(own.granted - own_log[key], row.granted - their_log[key])
         merged = {
             "leases": max(own.leases, row.leases),
-            "granted": max(own.granted, row.granted),
+            "granted": max(unlogged + whole_log[key], row.granted),
             "returned": row.returned if own.returned is None else own.returned,
         }
         ours.execute(enclaves.update().where(*same).values(merged))
 
 
+def _logged_tokens(database: sql.Connection) -> Counter[tuple[str, str]]:
+    owner = (grants.c.license_id, grants.c.enclave)
+    sums = database.execute(sql.select(*owner, sql.func.sum(grants.c.tokens)).group_by(*owner))
+    return Counter({(license_id, enclave): tokens for license_id, enclave, tokens in sums})
+
+
 def _count_usage(database: sql.Connection) -> None:
     """A licence has spent what its enclaves were granted, less what they returned."""
-    # An enclave that ran on after a restore has leases on both sides, which only the log adds up.
-    owner = (grants.c.license_id, grants.c.enclave)
-    logs = database.execute(sql.select(*owner, sql.func.sum(grants.c.tokens)).group_by(*owner))
-    for license_id, enclave, logged in logs.all():
-        same = (enclaves.c.license_id == license_id, enclaves.c.enclave == enclave)
-        database.execute(
-            enclaves.update().where(*same, enclaves.c.granted < logged).values(granted=logged)
-        )
     used = sql.func.sum(enclaves.c.granted - sql.func.coalesce(enclaves.c.returned, 0))
     total = sql.select(used).where(enclaves.c.license_id == licenses.c.license_id)
     database.execute(licenses.update().values(spent=sql.func.coalesce(total.scalar_subquery(), 0)))

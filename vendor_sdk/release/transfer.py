@@ -124,6 +124,12 @@ def import_package(
     signed = root.open(export.accounts, _Accounts, str(path))
     if signed.keys_checksum != contents.checksum:
         raise KeyStoreError(f"The keys in {path} are not the ones that were exported.")
+    # By the key and not the ledger, since a restored home may not know that these have moved.
+    if root.fingerprint in keyring.read().secrets:
+        raise LicenseError(
+            f"{path} was exported from this home, or from another with its root key.",
+            "Import the file on the broker, under its own SEMIOPEN_HOME.",
+        )
     with ledger.transaction() as database:
         merged = sum(_merge(database, root, account, reopen) for account in signed.accounts)
         keyring.merge(contents)
@@ -140,18 +146,12 @@ def import_package(
 def _merge(database: sql.Connection, root: PublicKey, account: _Account, reopen: bool) -> bool:
     every_terms = [root.open(each, Terms, "An exported licence") for each in account.revisions]
     license_id = every_terms[0].license_id
-    state = find_license(database, license_id)
-    if state is None:
+    if find_license(database, license_id) is None:
         if account.was_moved and not reopen:
             return False
-        open_account(database, every_terms[0], account.spent, is_imported=True)
+        open_account(database, every_terms[0], account.spent)
         for enclave in account.enclaves:
             database.execute(enclaves.insert().values(license_id=license_id, **dict(enclave)))
-    elif state.moved_at is not None:
-        raise LicenseError(
-            f"Licence {license_id} was exported from this home.",
-            "Import the file on the broker, under its own SEMIOPEN_HOME.",
-        )
     for terms, envelope in zip(every_terms, account.revisions, strict=True):
         add_revision(database, terms, envelope)
     add_nonces(database, license_id, account.used_nonces, is_used=True)
