@@ -98,7 +98,7 @@ def reseal(
             with claimed(folder):
                 _swap_in_place(DerivedPackage(new, derivation, listing_sha256), folder)
         else:
-            _write_copy(folder, old, new, target)
+            _write_copy(folder, _files_to_copy(folder, derivation), old, new, target)
     except BlockingIOError:
         raise SemiOpenError(f"Another reseal of {folder} is running.") from None
     except OSError as error:
@@ -156,15 +156,16 @@ def _swap_in_place(moved: DerivedPackage, folder: Path) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_copy(folder: Path, old: Manifest, new: SignedPackage, output: Path) -> None:
-    names = _files_to_copy(folder)
+def _write_copy(
+    folder: Path, names: list[str], old: Manifest, new: SignedPackage, output: Path
+) -> None:
     check_new_output(output, folder, [folder / name for name in (*names, *_SWAPPED)])
     with staged(output, overwrite=False) as staging:
+        # No more open than the original, which may be read-only.
+        for parent in sorted({parent for name in names for parent in Path(name).parents}):
+            (staging / parent).mkdir(exist_ok=True)
+            (staging / parent).chmod((folder / parent).stat().st_mode | 0o700)
         for name in names:
-            # No more open than the original, which may be read-only.
-            for parent in reversed(Path(name).parents):
-                (staging / parent).mkdir(exist_ok=True)
-                (staging / parent).chmod((folder / parent).stat().st_mode | 0o700)
             shutil.copyfile(folder / name, staging / name)
             (staging / name).chmod((folder / name).stat().st_mode & 0o666 | 0o600)
         _copy_seal(new, staging)
@@ -183,8 +184,8 @@ def _write_copy(folder: Path, old: Manifest, new: SignedPackage, output: Path) -
                 record_saving((staging / DERIVED_FILE).read_bytes())
 
 
-def _files_to_copy(folder: Path) -> list[str]:
-    hashed = {DERIVED_FILE, *read_derivation(folder)[0].files}
+def _files_to_copy(folder: Path, derivation: Derivation) -> list[str]:
+    hashed = {DERIVED_FILE, *derivation.files}
     names, left_out = [], []
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
@@ -196,7 +197,7 @@ def _files_to_copy(folder: Path) -> list[str]:
             left_out.append(name)
     if left_out:
         message = f"Links and special files are not copied: {', '.join(map(repr, left_out[:5]))}."
-        warnings.warn(message, SemiOpenWarning, stacklevel=4)
+        warnings.warn(message, SemiOpenWarning, stacklevel=3)
     return names
 
 

@@ -5,8 +5,6 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from semiopen.formats.documents import parse_json_object
 from semiopen.formats.errors import FormatError
 from semiopen.formats.package import (
@@ -46,6 +44,8 @@ def _check_tokenizer(folder: Path, edited: Collection[str]) -> None:
 
 
 def _refuse_new_tokens(folder: Path, vocabulary: Mapping[str, int]) -> None:
+    from tokenizers import Tokenizer
+
     size = _fields(folder / CONFIG_FILE).get("vocab_size")
     if not isinstance(size, int) or max(vocabulary.values()) < size:
         return
