@@ -78,7 +78,8 @@ class AdapterGuard:
 
         if source is not None:
             source = str(source)
-            if config and not state and self.provenance:
+            # Given both a config and tensors, the loader asks no hub, so neither does this.
+            if config and self.provenance and (not state or Path(source).is_dir()):
                 self.provenance.check_adapter(_saved_config(source, hub_options))
             config = config or PeftConfig.from_pretrained(source, **hub_options)
             state = state or load_peft_weights(source, device="cpu", **hub_options)

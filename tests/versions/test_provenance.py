@@ -5,7 +5,7 @@ import json
 import warnings
 
 import pytest
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, load_peft_weights
 
 from semiopen import SemiOpenModel, SourceError, WrongPackageError, pack, reseal
 from support.training import logits, losses
@@ -43,6 +43,9 @@ LOADERS = {
     "a later adapter": lambda m, path: get_peft_model(m, lora()).load_adapter(path, "second"),
     "transformers": lambda model, path: model.load_adapter(path),
     "transformers with a config": lambda m, path: m.load_adapter(path, peft_config=lora()),
+    "transformers with a config and tensors": lambda m, path: m.load_adapter(
+        path, peft_config=lora(), adapter_state_dict=load_peft_weights(path, device="cpu")
+    ),
 }
 
 
@@ -72,10 +75,17 @@ def test_ones_own_config_hides_no_mark_in_a_hub_repo(model, later_model, tmp_pat
     assert not logits(load()).equal(logits(later_model))
 
 
-def test_an_adapter_refused_while_loading_keeps_no_lease(site, later_model, tmp_path):
+def test_an_adapter_refused_while_loading_keeps_no_lease(site, later_model, tmp_path, monkeypatch):
     by_peft(copy.deepcopy(later_model), tmp_path / "adapter")
     license_id, license = site.issue(tokens=100, lease_tokens=100)
     site.start_broker()
+
+    def once_leased(model, *arguments, load=SemiOpenModel.load_adapter, **options):
+        model._stitch.boundary.connect()
+        assert site.state(license_id).spent == 100
+        load(model, *arguments, **options)
+
+    monkeypatch.setattr(SemiOpenModel, "load_adapter", once_leased)
     with pytest.raises(WrongPackageError) as kept:  # As a notebook keeps the last error.
         site.load(license=license, adapter_kwargs={"_adapter_model_path": tmp_path / "adapter"})
     assert site.state(license_id).spent == 0, kept
