@@ -6,16 +6,27 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PEERS := build/bench-peers
 
-.PHONY: demo test lint bench setup
+# A worker for each core, with one thread each: OpenMP crawls when its threads must share cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+.PHONY: demo test-fast test test-system docs lint bench setup
 
 demo: setup
 	SEMIOPEN_HOME=build/demo/home $(BIN)/semiopen pack HuggingFaceTB/SmolLM2-135M-Instruct \
 		--epsilon 0.05 -o build/demo/package --overwrite
 	SEMIOPEN_HOME=build/demo/home $(BIN)/python examples/generate.py build/demo/package
 
-# A worker for each core, with one thread each: OpenMP crawls when its threads must share cores.
+test-fast: setup
+	$(PYTEST) -m "not slow and not system"
+
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not system"
+
+test-system: setup
+	$(PYTEST) -m system
+
+docs: setup
+	$(BIN)/mkdocs build --strict --site-dir build/site
 
 lint: setup
 	$(BIN)/ruff check .
@@ -30,10 +41,10 @@ bench: setup $(PEERS)/.ready
 setup: $(VENV)/.ready
 
 # torch goes first and alone, so that no other package pulls in a different build of it.
-$(VENV)/.ready: pyproject.toml requirements-dev.txt
+$(VENV)/.ready: pyproject.toml requirements-dev.txt requirements-docs.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch==2.13.0
-	$(INSTALL) --requirement requirements-dev.txt --editable .
+	$(INSTALL) --requirement requirements-dev.txt --requirement requirements-docs.txt --editable .
 	touch $@
 
 # Beside the environment and not in it, so that the peers use its torch and change none of its pins.

@@ -16,11 +16,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import semiopen
-from semiopen.formats.manifest import SHARD_FILE
-from semiopen.formats.package import open_package
-from semiopen.formats.shard import Seal, unseal
-from semiopen.runtime.model import _load_open_layers
-from semiopen.vendor_sdk.parity import InProcessEnclave
+from semiopen.formats.files import sha256_file
+from semiopen.formats.package.manifest import SHARD_FILE
+from semiopen.formats.package.shard import Seal, unseal
+from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
+from semiopen.runtime.hub.options import Hub
+from semiopen.runtime.packages.opening import LoadOptions, open_for_use
+from semiopen.vendor_sdk.sealing.parity import InProcessEnclave
 
 SMALL = {
     "vocab_size": 128,
@@ -79,8 +81,10 @@ def outcome(family: str, folder: Path) -> str:
     manifest = result.manifest
     key = semiopen.KeyStore()._keyring.seal(manifest.seal_id)[1]
     seal = Seal(manifest.package_id, manifest.seal_id, manifest.shard_header_sha256, key)
-    model, _ = _load_open_layers(open_package(result.output), {})
-    model._stitch.boundary = InProcessEnclave(unseal(result.output / SHARD_FILE, seal), 2)
+    shard = result.output / SHARD_FILE
+    enclave = InProcessEnclave(TorchEngine(unseal(shard, seal, sha256_file(shard)), 2))
+    package = open_for_use(result.output, LoadOptions.read(), Hub())
+    model, _ = semiopen.SemiOpenModel._load(package, enclave, {})
     return "same tokens" if probe(model) == expected else "WRONG TOKENS"
 
 

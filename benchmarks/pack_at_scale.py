@@ -2,8 +2,8 @@
 
 python benchmarks/pack_at_scale.py SCRATCH_FOLDER [--data FILE] [STEP]...
 
-Needs 45 GB of disk, which it frees again. The steps are speed, layers, solid, meta and generate;
-with none named it runs them all. SOLID scores the default data unless given a file.
+Needs 45 GB of disk, which it frees again. The steps are speed, layers, solid, meta, table and
+generate; with none named it runs them all. SOLID scores the default data unless given a file.
 """
 
 import argparse
@@ -19,9 +19,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from random_llama import write_meta_layout, write_safetensors
+from random_llama import memorise, write_meta_layout, write_safetensors
 
-STEPS = ("speed", "layers", "solid", "meta", "generate")
+STEPS = ("speed", "layers", "solid", "meta", "table", "generate")
+SCORED_TOKENS = 256
 NEEDED_BYTES = 45 * 10**9
 GENERATE = """
 import sys, torch, semiopen
@@ -97,6 +98,14 @@ def run(folder: Path, steps: list[str], solid_options: list[str]) -> None:
         if step in steps:
             seconds, gib, layers = pack(each, "--epsilon", 0.05, *solid_options)
             report(f"{each.name}: sealed {layers} in {seconds:.0f} s; peak {gib:.2f} GiB")
+    if "table" in steps:
+        apart(memorise, source, folder / "held-out.jsonl", SCORED_TOKENS)
+        seconds, gib, layers = pack(
+            source,
+            *("--max-recovery", 0.5, "--attack", "table", "--queries", "64k", "--ignore-packed"),
+            *("--eval", folder / "held-out.jsonl", "--eval-tokens", SCORED_TOKENS),
+        )
+        report(f"by the table: sealed {layers} in {seconds:.0f} s; peak {gib:.2f} GiB")
     if "generate" in steps:
         if not (folder / "package/model.sig").exists():
             pack(source, "--layers", 1)

@@ -91,3 +91,30 @@ def write_meta_layout(source: Path, folder: Path) -> None:
     params = {"dim": WIDTH, "multiple_of": 256, "n_heads": HEADS, "n_layers": 32, "norm_eps": 1e-5}
     (folder / "params.json").write_text(json.dumps({**params, "vocab_size": VOCABULARY}))
     shutil.copy(source / "tokenizer.model", folder)
+
+
+def memorise(folder: Path, text: Path, tokens: int) -> None:
+    """Write a text, and fit the head to it. No recovery is measured of a model that scores 0."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    from semiopen.runtime.hub.options import Hub
+    from semiopen.vendor_sdk.audit.attacks import token_rows
+    from semiopen.vendor_sdk.audit.attacks.models import Victim
+    from semiopen.vendor_sdk.samples import default_samples
+    from semiopen.vendor_sdk.sealing.bottom_layers import open_sealable
+
+    samples, states = default_samples()[:100], []
+    text.write_text("".join(json.dumps({"text": sample}) + "\n" for sample in samples))
+    with open_sealable(folder, Hub(), False) as checkpoint, torch.no_grad():
+        encoder = token_rows.Encoder(checkpoint.tokenizer(), VOCABULARY, 128)
+        pieces = token_rows.shuffled_pieces(samples)
+        rows, _ = token_rows.hold_out(encoder, pieces, tokens, from_queries=False)
+        victim = Victim(checkpoint, torch.device("cpu"))
+        victim.model.lm_head.register_forward_pre_hook(lambda _, args: states.append(args[0]))
+        victim.logits(rows[:, :-1])
+    inverse = torch.linalg.pinv(states[0].flatten(0, 1), rtol=1e-3).T  # [tokens, width]
+    head = torch.zeros(VOCABULARY, WIDTH).index_add_(0, rows[:, 1:].flatten(), inverse)
+    ends, fitted = folder / "model-00001.safetensors", folder / "fitted"
+    save_file(load_file(ends) | {"lm_head.weight": head.bfloat16()}, fitted)
+    fitted.replace(ends)

@@ -1,1 +1,1 @@
-"""Internal: the bytes on disk and on the wire. Nothing here imports torch."""
+"""The bytes on disk and on the wire. Nothing here imports torch."""

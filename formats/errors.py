@@ -5,7 +5,7 @@ No message may hold a key, a sealed weight, a user's text, a token id or an acti
 
 
 class SemiOpenError(Exception):
-    """Something the user can mend. `message` names the cause and `hint` says what to do."""
+    """The base of semiopen's errors. `message` names the cause, and `hint` says what to do."""
 
     def __init__(self, message: str, hint: str | None = None) -> None:
         super().__init__(message, hint)
@@ -88,4 +88,4 @@ class SealedError(SemiOpenError):
 
 
 class SemiOpenWarning(UserWarning):
-    """Something that weakens a result without stopping it."""
+    """Something weakens a result, and does not stop it."""

@@ -6,7 +6,8 @@ from semiopen.formats.documents import Count, OpenRecord
 from semiopen.formats.errors import ProtocolError
 
 STEP_PROTOCOLS = (1,)  # Between a client and an enclave.
-RELEASE_PROTOCOLS = (1,)  # Between an enclave and a broker.
+RELEASE_PROTOCOLS = (1, 2)  # Between an enclave and a broker.
+LEASE_BINDING_PROTOCOL = 2  # From this one on, a grant's terms are bound to its wrapped key.
 
 _UPGRADES = {
     "client": "Upgrade semiopen in the client.",
@@ -25,6 +26,11 @@ class Choice(OpenRecord):
     """The same, for the message that answers."""
 
     protocol: Count
+
+
+def enclave_release_protocols(is_simulated: bool) -> list[int]:
+    """The host carries the broker's offer, so hardware must refuse one that it has lowered."""
+    return [each for each in RELEASE_PROTOCOLS if is_simulated or each >= LEASE_BINDING_PROTOCOL]
 
 
 def agree(one: str, its: Sequence[int], other: str, theirs: Sequence[int]) -> int:

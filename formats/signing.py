@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, Protocol, Self, TypeVar
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
@@ -11,7 +11,6 @@ from pydantic import Field
 
 from semiopen.formats.documents import Base64, Document, Record, Sha256
 from semiopen.formats.errors import FormatError, IntegrityError, SignerError
-from semiopen.formats.files import StrPath, read_carried
 
 _D = TypeVar("_D", bound=Document)
 _SPKI = serialization.PublicFormat.SubjectPublicKeyInfo
@@ -80,7 +79,29 @@ class PublicKey:
         return kind.parse(self.verify(envelope, _payload_type(kind), what), what)
 
 
-class SigningKey:
+class Signer(Protocol):
+    """A key that signs, wherever its private half is. A subclass gives the first two members."""
+
+    public: PublicKey
+
+    def signature_of(self, message: bytes) -> bytes:
+        """Return the ECDSA signature of the message's SHA-256, in DER."""
+
+    def sign_bytes(self, payload_type: str, payload: bytes) -> Envelope:
+        signature = self.signature_of(_pre_authentication_encoding(payload_type, payload))
+        return Envelope(
+            payloadType=payload_type,
+            payload=payload,
+            signatures=[_Signature(keyid=self.public.fingerprint, sig=signature)],
+        )
+
+    def sign(self, document: Document) -> Envelope:
+        return self.sign_bytes(_payload_type(type(document)), document.to_bytes())
+
+
+class SigningKey(Signer):
+    """A signer whose private half is in this process's memory."""
+
     def __init__(self, key: ec.EllipticCurvePrivateKey) -> None:
         self._key = key
         self.public = PublicKey(key.public_key().public_bytes(serialization.Encoding.DER, _SPKI))
@@ -106,21 +127,8 @@ class SigningKey:
             serialization.NoEncryption(),
         )
 
-    def sign_bytes(self, payload_type: str, payload: bytes) -> Envelope:
-        message = _pre_authentication_encoding(payload_type, payload)
-        signature = self._key.sign(message, ec.ECDSA(hashes.SHA256()))
-        return Envelope(
-            payloadType=payload_type,
-            payload=payload,
-            signatures=[_Signature(keyid=self.public.fingerprint, sig=signature)],
-        )
-
-    def sign(self, document: Document) -> Envelope:
-        return self.sign_bytes(_payload_type(type(document)), document.to_bytes())
-
-
-def read_public_key(path: StrPath) -> PublicKey:
-    return PublicKey.load(read_carried(path, 64 << 10, "The vendor key"), str(path))
+    def signature_of(self, message: bytes) -> bytes:
+        return self._key.sign(message, ec.ECDSA(hashes.SHA256()))
 
 
 def _payload_type(kind: type[Document]) -> str:

@@ -1,1 +1,1 @@
-"""Internal: the customer's side. Kept free of imports, since the enclave loads it too."""
+"""The customer's side. Kept free of imports, since the enclave loads it too."""

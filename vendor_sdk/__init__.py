@@ -1,1 +1,1 @@
-"""Internal: the vendor's side, which sees plaintext weights and keys."""
+"""The vendor's side, which sees plaintext weights and keys."""

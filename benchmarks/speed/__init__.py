@@ -1,1 +1,1 @@
-"""semiopen's speed beside its peers'. docs/speed.md gives the method of each row."""
+"""semiopen's speed beside its peers'. docs/results/speed.md gives the method of each row."""

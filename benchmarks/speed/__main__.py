@@ -12,7 +12,10 @@ from pathlib import Path
 from benchmarks.speed import table
 from benchmarks.speed.harness import ROOT, Bench
 
-ROWS = ("seal", "unseal", "select", "decode", "prefill", "first-token", "clients", "help")
+ROWS = (
+    *("seal", "unseal", "select", "decode", "prefill", "half-sealed", "long-prefill"),
+    *("first-token", "clients", "help"),
+)
 
 
 def main() -> int:

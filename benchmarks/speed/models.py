@@ -1,6 +1,8 @@
 """The model and package that the rows share, and how each contender loads them."""
 
 import functools
+import json
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -29,9 +31,19 @@ def source(bench: Bench) -> Path:
 
 
 @functools.cache
-def package(bench: Bench) -> Path:
+def package(bench: Bench, layers: int) -> Path:
     with Worker(packing) as worker:
-        return Path(worker(source(bench), bench.folder / "package").answer)
+        return Path(worker(source(bench), bench.folder / f"package-{layers}", layers).answer)
+
+
+def half_of_the_layers(bench: Bench) -> int:
+    config = json.loads((source(bench) / "config.json").read_text())
+    return (config["num_hidden_layers"] + 1) // 2
+
+
+def sealed_words(layers: int) -> str:
+    """For the name of a row. Rows seal one layer unless they say otherwise."""
+    return f"{layers} layers sealed, " if layers > 1 else ""
 
 
 def fetching() -> Callable[[str | None], Trial]:
@@ -53,19 +65,24 @@ def fetching() -> Callable[[str | None], Trial]:
     return fetch
 
 
-def packing() -> Callable[[str, str], Trial]:
+def packing() -> Callable[[str, str, int], Trial]:
     import semiopen
 
-    def pack(source: str, output: str) -> Trial:
-        return Trial(0, str(semiopen.pack(source, output, layers=1, onnx=True).output))
+    warnings.filterwarnings("ignore", "This package (seals|leaves open)")  # None is shipped.
+
+    def pack(source: str, output: str, layers: int) -> Trial:
+        packed = semiopen.pack(source, output, layers=layers, onnx=True, allow_fewer_layers=True)
+        return Trial(0, str(packed.output))
 
     return pack
 
 
 @contextmanager
-def loaded(bench: Bench, set_up: Callable[[str, bool], Any]) -> Iterator[dict[str, Worker]]:
+def loaded(
+    bench: Bench, set_up: Callable[[str, bool], Any], layers: int = 1
+) -> Iterator[dict[str, Worker]]:
     """Workers that have run `set_up(path, is_stock)`: the stock model's, then each engine's."""
-    packed = package(bench)
+    packed = package(bench, layers)
     with ExitStack() as stack:
         workers = {STOCK: stack.enter_context(Worker(set_up, source(bench), True))}
         for name, environment in ENGINES.items():

@@ -1,6 +1,7 @@
 """Three encrypted files behind one pair of verbs, from torch tensors in memory and back."""
 
 import base64
+import hashlib
 import os
 import zlib
 from collections.abc import Callable
@@ -34,9 +35,17 @@ def _bytes(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().view(torch.uint8).numpy().reshape(-1)
 
 
+def signed(sealer: object, path: Path, secret: Secret) -> Secret:
+    """With the digest that `pack` would go on to sign, and against which unsealing checks."""
+    if not isinstance(sealer, SemiOpen):
+        return secret
+    with path.open("rb") as file:
+        return secret | {"sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
 class SemiOpen:
     def __init__(self) -> None:
-        from semiopen.formats import shard, tensor_files
+        from semiopen.formats.package import shard, tensor_files
 
         self._shard, self._files = shard, tensor_files
 
@@ -56,10 +65,12 @@ class SemiOpen:
         return asdict(seal) | {"key": seal.key.hex()}
 
     def unseal(self, path: Path, secret: Secret) -> Tensors:
-        seal = self._shard.Seal(**secret | {"key": bytes.fromhex(secret["key"])})
+        fields = secret | {"key": bytes.fromhex(secret["key"])}
+        sha256 = fields.pop("sha256")
+        seal = self._shard.Seal(**fields)
         return {
             name: torch.frombuffer(plain.data, dtype=torch.bfloat16).view(plain.spec.shape)
-            for name, plain in self._shard.unseal(path, seal).items()
+            for name, plain in self._shard.unseal(path, seal, sha256).items()
         }
 
 

@@ -1,1 +1,1 @@
-"""Internal: the process that unseals and runs the bottom layers."""
+"""The process that unseals and runs the bottom layers."""

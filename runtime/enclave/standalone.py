@@ -4,102 +4,91 @@ import contextlib
 import logging
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from semiopen.formats.connection_file import ConnectionFile, parse_address, read_connection_file
 from semiopen.formats.errors import EnclaveError, LicenseError, SemiOpenError
 from semiopen.formats.files import StrPath, user_path, write_private
-from semiopen.formats.hardening import forbid_memory_dumps
-from semiopen.formats.license import License, read_license
-from semiopen.formats.package import SignedPackage, open_package
-from semiopen.formats.signing import read_public_key
-from semiopen.runtime.enclave.attesters import Attester, SimulatedAttester
-from semiopen.runtime.enclave.grant_sources import (
+from semiopen.formats.licensing.license import License, read_license
+from semiopen.formats.package.signed import SignedPackage, open_package
+from semiopen.formats.signing import PublicKey
+from semiopen.formats.wire.connection_file import (
+    ConnectionFile,
+    parse_address,
+    read_connection_file,
+)
+from semiopen.runtime.enclave.attestation import tsm
+from semiopen.runtime.enclave.attestation.attesters import Attester, SimulatedAttester
+from semiopen.runtime.enclave.lease.grant_sources import (
     FileGrantSource,
     GrantSource,
     HttpGrantSource,
-    LocalGrantSource,
 )
-from semiopen.runtime.enclave.key_request import Identity
-from semiopen.runtime.enclave.limits import Limits
-from semiopen.runtime.enclave.service import run_enclave
-from semiopen.runtime.enclave.sockets import address_of, listening
-from semiopen.runtime.enclave.tsm import TsmAttester
+from semiopen.runtime.enclave.lease.key_request import Identity
+from semiopen.runtime.enclave.lifetime import run_enclave
+from semiopen.runtime.enclave.serving.limits import Limits
+from semiopen.runtime.process.hardening import forbid_memory_dumps
+from semiopen.runtime.process.sockets import address_of, listening
 
 _log = logging.getLogger("semiopen.enclave")
 
 # Beside the code, so that whatever measures the one measures the other.
-_IMAGE_ROOT_KEY = Path(sys.prefix, "etc", "semiopen", "root.pem")
+IMAGE_ROOT_KEY = Path(sys.prefix, "etc", "semiopen", "root.pem")
 
 
-def serve_enclave(
-    package: StrPath,
-    connection_file: StrPath = "enclave.json",
-    *,
-    license: StrPath | None = None,
-    listen: Sequence[str] = (),
-    advertise: Sequence[str] = (),
-    exchange: StrPath | None = None,
-    broker: str | None = None,
-    vendor_key: StrPath | None = None,
-    metrics: str | None = None,
-    cache_mib: int = Limits.cache_bytes >> 20,
-    step_mib: int = Limits.step_bytes >> 20,
-    max_clients: int = Limits.clients,
-    max_steps_per_second: int = Limits.steps_per_second,
-) -> None:
-    """Make this process an enclave for a package's folder, until interrupted or the lease ends.
+@dataclass(frozen=True)
+class ServeOptions:
+    """What an operator chooses. In a confidential VM, any of it may be the host's choice."""
 
-    The process then holds the sealed weights, so run nothing else in it. docs/deployment.md
-    describes the options.
-    """
-    serve(
-        package,
-        connection_file,
-        Limits(cache_mib << 20, step_mib << 20, max_clients, max_steps_per_second),
-        image_key=_IMAGE_ROOT_KEY if _IMAGE_ROOT_KEY.exists() else None,
-        vendor_key=vendor_key,
-        license=license,
-        listen=listen,
-        advertise=advertise,
-        exchange=exchange,
-        broker=broker,
-        metrics=metrics,
-    )
+    package: StrPath
+    connection_file: StrPath = "enclave.json"
+    license: StrPath | None = None
+    listen: Sequence[str] = ()
+    advertise: Sequence[str] = ()
+    exchange: StrPath | None = None
+    broker: str | None = None
+    metrics: str | None = None
+    cache_mib: int = Limits.cache_bytes >> 20
+    step_mib: int = Limits.step_bytes >> 20
+    max_clients: int = Limits.clients
+    max_steps_per_second: int = Limits.steps_per_second
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            self.cache_mib << 20, self.step_mib << 20, self.max_clients, self.max_steps_per_second
+        )
 
 
 def serve(
-    package: StrPath,
-    connection_file: StrPath,
-    limits: Limits,
+    options: ServeOptions,
     *,
-    image_key: Path | None,
-    vendor_key: StrPath | None,
-    license: StrPath | None,
-    listen: Sequence[str],
-    advertise: Sequence[str],
-    exchange: StrPath | None,
-    broker: str | None,
-    metrics: str | None,
+    image_root: PublicKey | None,
+    pinned_root: PublicKey | None = None,
+    own_keys: Callable[[str], GrantSource] | None = None,
 ) -> None:
-    """`image_key` is measured with this code. Every other argument may be the host's choice."""
-    forbid_memory_dumps()
-    signed = open_package(user_path(package).absolute())
-    licensed = None if license is None else read_license(license)
-    identity = _identity(signed, licensed, image_key, vendor_key)
-    source = _grant_source(signed, license, licensed, exchange, broker)
-    path = user_path(connection_file).absolute()
-    token = _access_token(path, signed)
-    for address in advertise:
-        parse_address(address)
+    """Serve until interrupted or the lease ends.
 
+    `image_root` is measured with this code, and `pinned_root` is the operator's word. With no
+    licence, `own_keys` gives the grant source for a seal's id.
+    """
+    limits = options.limits
+    forbid_memory_dumps()
+    signed = open_package(user_path(options.package).absolute())
+    licensed = None if options.license is None else read_license(options.license)
+    identity = _identity(signed, licensed, image_root, pinned_root)
+    source = _grant_source(options, signed, licensed, own_keys)
+    path = user_path(options.connection_file).absolute()
+    token = _access_token(path, signed)
+    for address in options.advertise:
+        parse_address(address)
     with contextlib.ExitStack() as stack:
-        addresses = listen or [f"unix:{path.with_suffix('.sock')}"]
+        addresses = options.listen or [f"unix:{path.with_suffix('.sock')}"]
         listeners = [stack.enter_context(listening(address)) for address in addresses]
-        monitoring = stack.enter_context(listening(metrics)) if metrics else None
+        monitoring = stack.enter_context(listening(options.metrics)) if options.metrics else None
         described = ConnectionFile(
-            addresses=list(advertise or map(address_of, listeners)),
+            addresses=list(options.advertise or map(address_of, listeners)),
             access_token=token,
             root_key=identity.root.der,
             name=signed.manifest.name,
@@ -128,22 +117,26 @@ def _hub_revision(package: SignedPackage, license: License | None) -> str | None
 def _identity(
     package: SignedPackage,
     license: License | None,
-    image_key: Path | None,
-    vendor_key: StrPath | None,
+    image_root: PublicKey | None,
+    pinned_root: PublicKey | None,
 ) -> Identity:
     is_simulated = license is None or license.terms.is_simulated
-    attester: Attester = SimulatedAttester() if is_simulated else TsmAttester()
-    # An image's key binds a simulated run too, or the host could have the measured code, which
-    # can ask for genuine reports, load a package of the host's own making.
-    if image_key is not None:
-        if vendor_key is not None:
-            raise EnclaveError(f"In this image the root key comes only from {image_key}.")
-        root = read_public_key(image_key)
+    attester: Attester = SimulatedAttester() if is_simulated else tsm.TsmAttester(tsm.KERNEL_FILES)
+    if image_root is not None:
+        # The host knows a simulated run's key, and must not steer code that can get real reports.
+        if is_simulated and tsm.tee_answers(tsm.KERNEL_FILES):
+            raise LicenseError(
+                "This is the vendor's image in a confidential VM, where nothing runs simulated.",
+                "Give a licence for this hardware, or run the trial on an ordinary machine.",
+            )
+        if pinned_root is not None:
+            raise EnclaveError(f"In this image the root key comes only from {IMAGE_ROOT_KEY}.")
+        root = image_root
     elif is_simulated:
-        root = package.manifest.root if vendor_key is None else read_public_key(vendor_key)
+        root = pinned_root or package.manifest.root
     else:
         raise EnclaveError(
-            f"This image has no root key at {_IMAGE_ROOT_KEY}.", "Boot the vendor's image."
+            f"This image has no root key at {IMAGE_ROOT_KEY}.", "Boot the vendor's image."
         )
     if is_simulated:
         _log.warning("The enclave is simulated: it protects nothing from this machine's owner.")
@@ -151,20 +144,20 @@ def _identity(
 
 
 def _grant_source(
+    options: ServeOptions,
     package: SignedPackage,
-    license_path: StrPath | None,
     license: License | None,
-    exchange: StrPath | None,
-    url: str | None,
+    own_keys: Callable[[str], GrantSource] | None,
 ) -> GrantSource:
-    if license_path is None or license is None:
-        if exchange is not None or url is not None:
+    exchange, url = options.exchange, options.broker
+    if options.license is None or license is None:
+        if own_keys is None or exchange is not None or url is not None:
             raise LicenseError("A broker or an exchange folder needs a licence.", "Add --license.")
-        return LocalGrantSource(package.manifest.seal_id)
+        return own_keys(package.manifest.seal_id)
     if exchange is not None:
         if url is not None:
             raise SemiOpenError("Give a broker or an exchange folder, not both.")
-        return FileGrantSource(user_path(exchange).absolute(), license_path)
+        return FileGrantSource(user_path(exchange).absolute(), options.license)
     if (broker := license.broker_at(url)) is None:
         raise LicenseError(
             "The licence names no broker.", "Add --exchange DIR for an air gap, or --broker URL."

@@ -1,18 +1,16 @@
 """`python -m semiopen.serve`: `transformers serve`, able to load a package.
 
-That server ignores `auto_map`, and takes the class named in `architectures` from the transformers
-module itself. It loads the model in a spawned process, which imports this module again, so the
-name is added on import and not in `main`.
+That server ignores `auto_map`, so it must be given the class. It loads the model in a spawned
+process, which imports this module again, so that is done on import and not in `main`.
 """
 
 import typer
 from transformers.cli.serve import Serve
-from transformers.cli.serving import model_manager
 
 from semiopen import SemiOpenModel
+from semiopen.runtime.compat.transformers import offer_to_the_server
 
-# Importing parts of transformers can replace its entry in sys.modules, so this is the server's own.
-vars(model_manager)["transformers"].SemiOpenModel = SemiOpenModel
+offer_to_the_server(SemiOpenModel)
 
 
 def main() -> None:

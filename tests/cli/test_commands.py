@@ -7,8 +7,10 @@ import torch
 from transformers import AutoTokenizer
 
 import semiopen
-from semiopen.cli.output import harmless
+from semiopen.runtime.process.console import harmless
 from support.processes import cli, cli_json
+
+pytestmark = pytest.mark.slow
 
 
 def stock_reply(stock, tokenizer, messages):

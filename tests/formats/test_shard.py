@@ -8,16 +8,20 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from vectors.make_shards import seal_vector
 
 import semiopen
-from semiopen.formats.shard import Seal, seal, unseal
-from semiopen.formats.tensor_files import DTYPE_BYTES, TensorSource, TensorSpec
+from semiopen.formats.files import sha256_file
+from semiopen.formats.package import shard
+from semiopen.formats.package.shard import Seal, seal
+from semiopen.formats.package.tensor_files import DTYPE_BYTES, TensorSource, TensorSpec
+from support.paths import TESTS
 from support.spec_reader import SEALED_CHUNK, read_shard
 
-VECTORS = Path(__file__).parents[1] / "vectors" / "shard-v1"
+pytestmark = pytest.mark.slow
+
+VECTORS = TESTS / "vectors" / "shard-v1"
 INDEX = json.loads((VECTORS / "index.json").read_text())
 PACKAGE_ID = "ab" * 16
 MIB = 2**20
@@ -50,6 +54,11 @@ def seal_tensors(path, tensors):
         for name, (dtype, shape, data) in tensors.items()
     ]
     return seal(path, sources, PACKAGE_ID)
+
+
+def unseal(path, sealed):
+    """As if the file were signed as it now stands, so that the shard's own checks are tested."""
+    return shard.unseal(path, sealed, sha256_file(path))
 
 
 def opened(path, sealed):
@@ -164,3 +173,36 @@ def test_a_tensor_over_2_gib_streams_in_bounded_memory(tmp_path):
         tracemalloc.stop()
         path.unlink(missing_ok=True)
     assert hashlib.sha256(data).digest() == expected.digest()
+
+
+def test_other_bytes_under_the_same_key_pass_the_tags_and_not_the_signed_digest(tmp_path):
+    def write(name, data):
+        spec = TensorSpec(name="weights", dtype="U8", shape=[len(data)])
+        tensors = [TensorSource.from_bytes(spec, data)]
+        return shard._seal(tmp_path / name, tensors, "0" * 32, "1" * 32, bytes(32))
+
+    size = 70 << 20  # Enough that every buffer of the reader is used more than once.
+    sealed, signed = write("signed", bytes(size)), sha256_file(tmp_path / "signed")
+    assert write("forged", bytes(size - 1) + b"\1") == sealed
+    assert unseal(tmp_path / "forged", sealed)["weights"].data[-1] == 1
+    for read in (
+        shard.unseal,
+        shard.authenticate,
+        lambda path, *rest: shard.seal_again(path, *rest, path.with_suffix(".again")),
+    ):
+        read(tmp_path / "signed", sealed, signed)
+        with pytest.raises(semiopen.IntegrityError, match="changed after it was signed"):
+            read(tmp_path / "forged", sealed, signed)
+
+
+def test_a_shard_is_compared_with_what_was_meant_to_be_sealed(tmp_path):
+    def sources(data, name="weights"):
+        return [TensorSource.from_bytes(TensorSpec(name=name, dtype="U8", shape=[len(data)]), data)]
+
+    data, path = random.Random(0).randbytes(2 * MIB + 5), tmp_path / "shard"
+    sealed = seal(path, sources(data), PACKAGE_ID)
+    shard.authenticate(path, sealed, sha256_file(path), sources(data))
+    changed = data[:-1] + bytes([data[-1] ^ 1])
+    for other in sources(changed), sources(data[:-1]), sources(data, "other"), []:
+        with pytest.raises(semiopen.IntegrityError, match="does not hold what was sealed"):
+            shard.authenticate(path, sealed, sha256_file(path), other)

@@ -6,9 +6,10 @@ import pytest
 from model_signing import verifying
 
 import semiopen
-from semiopen.formats.oms import sign_files, signed_digests
-from semiopen.formats.release import Challenge, GrantKeyCertificate
-from semiopen.formats.signing import Envelope, PublicKey, SigningKey, read_public_key
+from semiopen.formats.licensing.key_release import Challenge, GrantKeyCertificate
+from semiopen.formats.package.signature import sign_files, signed_digests
+from semiopen.formats.signing import Envelope, PublicKey, SigningKey
+from semiopen.formats.vendor_key import read_public_key
 
 
 def test_model_signing_verifies_a_package_and_notices_a_change(package_copy, tmp_path):

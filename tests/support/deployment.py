@@ -10,6 +10,7 @@ from pathlib import Path
 
 import semiopen
 from support.engines import pack_for
+from support.paths import TESTS
 from support.processes import SEMIOPEN, wait_until
 
 SIMULATED = {"tee": "simulated", "disclose_weights": True}
@@ -38,7 +39,7 @@ class Server:
                 env={
                     **os.environ,
                     "SEMIOPEN_HOME": str(home),
-                    "PYTHONPATH": str(Path(__file__).parents[1]),
+                    "PYTHONPATH": str(TESTS),
                 },
                 start_new_session=True,
                 **options,

@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa, utils
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from semiopen.formats.release import Evidence
-from semiopen.vendor_sdk.evidence import _amd_chain
+from semiopen.formats.licensing.key_release import Evidence
+from semiopen.vendor_sdk.evidence.snp import chain as _amd_chain
 
 MEASUREMENT = "5e" * 48
 CHIP_ID = "c1" * 64

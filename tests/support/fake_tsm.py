@@ -4,7 +4,7 @@ import errno
 import os
 from dataclasses import dataclass
 
-from semiopen.formats.release import Evidence
+from semiopen.formats.licensing.key_release import Evidence
 
 
 @dataclass

@@ -17,7 +17,7 @@ import warnings
 is_on = True
 
 _MODULE_COMMAND = [sys.executable, "-P", "-m"]
-_MODULES = ("semiopen", "semiopen.runtime.enclave.child")
+_MODULES = ("semiopen", "semiopen.runtime.enclave.entry_points.child")
 
 
 class ForkedPopen(subprocess.Popen):
@@ -48,7 +48,7 @@ class ForkedPopen(subprocess.Popen):
 def _become_new_process(streams, cwd, env):
     import torch
 
-    from semiopen.runtime import access
+    from semiopen.runtime.client import sharing
 
     gc.freeze()  # The parent's objects must not be finalised here.
     os.setsid()
@@ -76,8 +76,8 @@ def _become_new_process(streams, cwd, env):
         warnings.simplefilter("ignore", category)
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     torch.set_grad_enabled(True)
-    access._clients.clear()
-    access._accesses.clear()
+    sharing._clients.clear()
+    sharing._accesses.clear()
 
 
 def _run_module(arguments):

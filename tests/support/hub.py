@@ -1,6 +1,6 @@
 """A Hugging Face hub on the loopback interface, for the real client to talk to.
 
-    with Hub() as hub:
+    with LoopbackHub() as hub:
         hub.seed("org/name", folder, private=True)
         snapshot_download("org/name", endpoint=hub.url, token=hub.token)
         hub.downloads()
@@ -74,7 +74,7 @@ class _Refusal(Exception):
         self.reply = status, headers, {"error": message}
 
 
-class Hub:
+class LoopbackHub:
     token = "hf_loopbackWriterSecret"
     reader_token = "hf_loopbackReaderSecret"
     stranger_token = "hf_loopbackStrangerSecret"  # Valid, but let into no private or gated repo.

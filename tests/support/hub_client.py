@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import close_session, constants
 from huggingface_hub.utils import _detect_agent, _http
 
-from support.hub import Hub
+from support.hub import LoopbackHub
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def isolated_client(folder):
             raise socket.gaierror(f"{host} is out of bounds")
         return real_lookup(host, *arguments, **options)
 
-    with Hub() as decoy, pytest.MonkeyPatch.context() as patch:
+    with LoopbackHub() as decoy, pytest.MonkeyPatch.context() as patch:
         patch.setattr(socket, "getaddrinfo", lookup)
         for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE"):
             patch.delenv(name, raising=False)

@@ -5,19 +5,22 @@ A parser may raise SemiOpenError, or ConnectionError for a frame cut short, and 
 
 import contextlib
 import io
-from pathlib import Path
 
 import numpy as np
 
 from semiopen import SemiOpenError
-from semiopen.formats import frames, oms, release
-from semiopen.formats.connection_file import ConnectionFile, parse_address
-from semiopen.formats.license import LicenseFile, Terms
-from semiopen.formats.manifest import Manifest
+from semiopen.formats.licensing import key_release
+from semiopen.formats.licensing.license import LicenseFile, Terms
+from semiopen.formats.package import signature as oms
+from semiopen.formats.package.manifest import Manifest
+from semiopen.formats.package.tensor_files import parse_header
 from semiopen.formats.signing import PublicKey
-from semiopen.formats.tensor_files import parse_header
+from semiopen.formats.wire import frames
+from semiopen.formats.wire.connection_file import ConnectionFile, parse_address
+from semiopen.runtime.process.framing import receive_frame, send_frame
+from support.paths import TESTS
 
-_SAMPLES = Path(__file__).parents[1] / "vectors"
+_SAMPLES = TESTS / "vectors"
 
 
 class _Stream(io.BytesIO):
@@ -26,7 +29,7 @@ class _Stream(io.BytesIO):
 
 
 def _read_step(data):
-    header, body = frames.receive_frame(_Stream(data), 1 << 16)
+    header, body = receive_frame(_Stream(data), 1 << 16)
     frames.decode_tokens(frames.Step.parse(header, "It"), body)
 
 
@@ -42,7 +45,7 @@ def _step_frame():
         release=[],
     )
     ints, stream = np.ones((2, 3), np.int32), _Stream()
-    frames.send_frame(stream, step, frames.encode_tokens(ints, ints, np.ones((2, 5), bool)))
+    send_frame(stream, step, frames.encode_tokens(ints, ints, np.ones((2, 5), bool)))
     return stream.getvalue()
 
 
@@ -51,12 +54,12 @@ def _read_shard_header(data):
 
 
 def _read_request(data):
-    claims = release.Request.parse(data, "It").claims
+    claims = key_release.Request.parse(data, "It").claims
     return claims.request_sha256, PublicKey.load(claims.enclave_key, "It")
 
 
 def _read_answer(data, root):
-    if granted := release.Answer.parse(data, "It").granted:
+    if granted := key_release.Answer.parse(data, "It").granted:
         granted.open(root)
 
 
@@ -74,7 +77,10 @@ def parsers():
         "terms": (lambda data: Terms.parse(data, "It"), terms),
         "request": (_read_request, sample("request.json")),
         "answer": (lambda data: _read_answer(data, root), sample("answer.json")),
-        "statement": (lambda data: release.Statement.parse(data, "It"), sample("statement.json")),
+        "statement": (
+            lambda data: key_release.Statement.parse(data, "It"),
+            sample("statement.json"),
+        ),
         "connection": (
             lambda data: [parse_address(a) for a in ConnectionFile.parse(data, "It").addresses],
             sample("enclave.json"),

@@ -1,10 +1,15 @@
 """The enclave's real side of key release, without the rest of an enclave."""
 
-from semiopen.formats.license import read_license
-from semiopen.formats.package import open_package
-from semiopen.formats.release import Challenge, HolderProof, Statement, Usage
-from semiopen.runtime.enclave.attesters import SimulatedAttester
-from semiopen.runtime.enclave.key_request import Identity, KeyRequest
+from semiopen.formats.licensing.key_release import Challenge, HolderProof, Statement, Usage
+from semiopen.formats.licensing.license import read_license
+from semiopen.formats.package.signed import open_package
+from semiopen.runtime.enclave.attestation.attesters import SimulatedAttester
+from semiopen.runtime.enclave.lease.key_request import Identity, KeyRequest
+from semiopen.vendor_sdk.granting.granter import Granter
+
+
+def granter_of(licensing):
+    return Granter(licensing._home, download=False)
 
 
 class Asker:
@@ -12,7 +17,7 @@ class Asker:
         package, self.license = open_package(site.package), read_license(license_path)
         attester = attester or SimulatedAttester()
         self.identity = Identity(package, package.manifest.root, self.license, attester)
-        self.granter = (ledger or site.ledger)._granter(download=False)
+        self.granter = granter_of(ledger or site.ledger)
 
     def request(self, unused=0, nonce=None):
         challenge = Challenge(nonce=nonce) if nonce else self.granter.challenge()

@@ -10,14 +10,14 @@ import torch.distributed as dist
 from click.testing import CliRunner
 
 from semiopen.cli import main
-from semiopen.vendor_sdk.solid import selection
+from semiopen.vendor_sdk.packing import selecting
 from semiopen.vendor_sdk.solid.scoring import Scorer
 
 
 def run(arguments):
     """A command's status and output, with what this process scored and chose for it."""
     scored, chosen = [], []
-    wholly_random, select_depth = Scorer.wholly_random, selection.select_depth
+    wholly_random, select_depth = Scorer.wholly_random, selecting.select_depth
 
     def choosing(*given):
         result = select_depth(*given)
@@ -30,7 +30,7 @@ def run(arguments):
 
     with (
         mock.patch.object(Scorer, "wholly_random", scoring),
-        mock.patch.object(selection, "select_depth", choosing),
+        mock.patch.object(selecting, "select_depth", choosing),
     ):
         result = CliRunner().invoke(main, arguments, catch_exceptions=False)
     return {

@@ -1,8 +1,10 @@
-"""A shard reader written from docs/formats.md alone. It shares no code with semiopen."""
+"""A shard reader written from docs/spec/formats.md alone. It shares no code with semiopen."""
 
+import base64
 import hashlib
 import json
 
+from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from safetensors import safe_open
 
@@ -31,3 +33,15 @@ def read_shard(path, key):
                 data += aes.update(chunk[:-16]) + aes.finalize()
             plain[tensor["name"]] = (tensor["dtype"], tensor["shape"], data)
     return plain
+
+
+def unwrap_key(grant_payload, private_key, protocol):
+    """The content key in a grant, by docs/spec/protocol.md."""
+    grant = json.loads(grant_payload)
+    wrapped = base64.b64decode(grant.pop("wrapped_key"))
+    info = f"semiopen.grant.v{protocol}".encode() + bytes.fromhex(grant["request_sha256"])
+    if protocol == 2:
+        text = json.dumps(grant, sort_keys=True).replace(" ", "")
+        info += hashlib.sha256(text.encode()).digest()
+    suite = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+    return suite.decrypt(wrapped, private_key, info)

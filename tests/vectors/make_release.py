@@ -6,6 +6,7 @@ Run it once, for a release that changes a format. Its keys protect only a tiny r
 """
 
 import contextlib
+import dataclasses
 import json
 import lzma
 import os
@@ -16,11 +17,14 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 
 import semiopen
+from semiopen.runtime.hub.options import HubOptions
+from semiopen.vendor_sdk.audit.settings import AuditOptions
+from support import surface
 from support.deployment import SIMULATED, Server
-from support.hub import Hub
+from support.hub import LoopbackHub
 from support.processes import wait_until
 from support.tiny import make_tokenizer, prompts, save_model
 from support.victim import sentences, teach
@@ -30,6 +34,7 @@ KEPT = (
     *("home/ledger.sqlite3", "passphrase.txt", "keys.backup", "export.json", "vendor.pem"),
     *("license.json", "hardware-license.json", "enclave.json", "request.json", "answer.json"),
     *("statement.json", "audit/audit.json", "enclave.tar.xz", "expected.json"),
+    *("dynamic-cache.pt", "static-cache.pt", "surface.json"),
 )
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
 
@@ -77,11 +82,31 @@ def write_models():
     }
 
 
+@torch.no_grad()
+def write_caches():
+    """Each holds all but the last of the tokens for which `last_logits` is known."""
+    model, ids = semiopen.SemiOpenModel.from_pretrained("package"), prompts()
+    dynamic = DynamicCache(config=model.config)
+    model(torch.cat([prompts(seed=2), ids])[:, :8], cache=dynamic)
+    dynamic.batch_select_indices(torch.tensor([1]))
+    dynamic.crop(-2)
+    model(ids[:, 6:9], attention_mask=torch.ones(1, 9), cache=dynamic)
+    torch.save(dynamic, "dynamic-cache.pt")
+    torch.save(model(ids[:, :9], cache=StaticCache(model.config, 12)).cache, "static-cache.pt")
+
+
+def write_surface():
+    """With the keywords that pass through `**options`, which no signature shows."""
+    hub = dict.fromkeys(HubOptions.__annotations__)
+    keywords = {"hub": hub, "audit": dataclasses.asdict(AuditOptions())}
+    Path("surface.json").write_text(json.dumps(surface.describe() | {"keywords": keywords}) + "\n")
+
+
 def write_history():
     Path("text.txt").write_text("\n".join(sentences(300, seed=1)))
     small = {"data": "text.txt", "queries": "2k", "length": 32, "eval_tokens": 512}
     semiopen.audit("sample", "audit", layers=1, attacks=["sem"], **small)
-    with Hub() as hub:
+    with LoopbackHub() as hub:
         semiopen.push("package", "acme/sample", tag="v1", endpoint=hub.url, token=hub.token)
 
 
@@ -136,6 +161,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         os.environ["SEMIOPEN_HOME"] = str(Path("home").absolute())
         Path("expected.json").write_text(json.dumps(write_models(), indent=1))
+        write_caches()
+        write_surface()
         write_history()
         write_licenses()
         write_keys()

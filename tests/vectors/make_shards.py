@@ -4,8 +4,8 @@ import hashlib
 import json
 from pathlib import Path
 
-from semiopen.formats.shard import _seal
-from semiopen.formats.tensor_files import TensorSource, TensorSpec
+from semiopen.formats.package.shard import _seal
+from semiopen.formats.package.tensor_files import TensorSource, TensorSpec
 
 KEY = bytes(range(32))
 PACKAGE_ID, SEAL_ID = "11" * 16, "22" * 16

@@ -1,1 +1,1 @@
-"""Internal: the vendor's key store."""
+"""The vendor's key store."""

@@ -1,28 +1,26 @@
 """The root, grant, content and holder keys of one home."""
 
-import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from pathlib import Path
 
-from filelock import FileLock
-
-from semiopen.formats.errors import KeyStoreError, MissingKeyError, SemiOpenWarning, SignerError
-from semiopen.formats.files import StrPath, sync, user_path, write_private
-from semiopen.formats.home import home_folder, own_root_path
-from semiopen.formats.package import SignedPackage
-from semiopen.formats.release import GrantKeyCertificate
-from semiopen.formats.signing import PublicKey, SigningKey
+from semiopen.formats.errors import MissingKeyError, SemiOpenWarning, SignerError
+from semiopen.formats.files import StrPath
+from semiopen.formats.licensing.key_release import GrantKeyCertificate
+from semiopen.formats.package.signed import SignedPackage
+from semiopen.formats.signing import Signer, SigningKey
 from semiopen.vendor_sdk.keys.records import (
     Catalog,
-    Contents,
     GrantKeyRecord,
     HolderRecord,
+    Role,
     RootRecord,
     SealRecord,
+    StoreContents,
 )
-from semiopen.vendor_sdk.keys.vault import Vault, read_passphrase
+from semiopen.vendor_sdk.keys.store_file import StoreFile
+from semiopen.vendor_sdk.keys.vault import VaultFile
 
 _DAY = 86_400
 _GRANT_KEY_LIFE = 365 * _DAY
@@ -33,45 +31,45 @@ _GRANT_KEY_NOTICE = 30 * _DAY
 class Keyring:
     """Hands out secrets, so it stays behind `KeyStore`. No method drops or overwrites a key."""
 
-    def __init__(
-        self, home: StrPath | None = None, *, passphrase_file: StrPath | None = None
-    ) -> None:
-        self.home = home_folder() if home is None else user_path(home).absolute()
-        self.passphrase_file = passphrase_file or os.environ.get("SEMIOPEN_PASSPHRASE_FILE") or None
-        self._vault = Vault(self.home / "keys" / "keystore.json", self.passphrase_file)
+    def __init__(self, home: Path, passphrase_file: StrPath | None) -> None:
+        self.home, self.passphrase_file = home, passphrase_file
+        self._store = StoreFile(home, passphrase_file)
+
+    def _peek(self) -> VaultFile:
+        return self._store.peek() if self._store.exists() else VaultFile(catalog=Catalog())
 
     def catalog(self) -> Catalog:
-        return self._vault.peek()[0] if self._exists() else Catalog()
+        return self._peek().catalog
 
     def is_protected(self) -> bool:
-        return self._exists() and self._vault.peek()[1]
+        return self._peek().locked is not None
 
     def use(self, fingerprint: str) -> None:
-        with self._locked():
+        with self._store.locked():
             contents = self.read()
             signer = self.find_root(contents.catalog, fingerprint)
-            self._root_key(contents, signer)
-            self._write(Contents(catalog=Catalog(signer=signer)).merged(contents))
+            self._root_signer(contents, signer)
+            self._store.write(StoreContents(catalog=Catalog(signer=signer)).merged(contents))
 
     @property
     def passphrase(self) -> bytes | None:
         """Known once the store has been read."""
-        return self._vault.passphrase
+        return self._store.passphrase
 
     def set_passphrase(self, ask: Callable[[], bytes | None]) -> None:
-        with self._locked():
+        with self._store.locked():
             contents = self.read_existing()
-            self._vault.passphrase = ask()
-            self._write(contents)
+            self._store.passphrase = ask()
+            self._store.write(contents)
 
-    def restore(self, restored: Contents, passphrase: bytes | None) -> int:
+    def restore(self, restored: StoreContents, passphrase: bytes | None) -> int:
         """Merge in a backup that had this passphrase, and return how many keys were new."""
-        with self._locked():
-            if not self._exists() and not self.passphrase_file:
-                self._vault.passphrase = passphrase  # No less protected than its backup.
+        with self._store.locked():
+            if not self._store.exists() and not self.passphrase_file:
+                self._store.passphrase = passphrase  # No less protected than its backup.
             before = self.read()
             after = before.merged(restored)
-            self._write(after)
+            self._store.write(after)
         if passphrase is not None:
             self._warn_if_unprotected("The backup has a passphrase")
         return len(after.secrets) - len(before.secrets)
@@ -80,43 +78,43 @@ class Keyring:
         """Raise now whatever would stop a signature after the long work."""
         if fingerprint is not None:
             self.find_root(self.catalog(), fingerprint)
-        with self._locked():
+        with self._store.locked():
             self.read()
         if self.passphrase_file:
             self._warn_if_unprotected("A passphrase file was given")
 
     def _warn_if_unprotected(self, expectation: str) -> None:
-        if self._vault.passphrase is None:
+        if self._store.passphrase is None:
             warnings.warn(
                 f"{expectation}, but the key store has none. `semiopen keys protect` sets one.",
                 SemiOpenWarning,
                 stacklevel=3,
             )
 
-    def signing_root(self, fingerprint: str | None) -> tuple[SigningKey, bool]:
-        with self._locked():
+    def signing_root(self, fingerprint: str | None) -> tuple[Signer, bool]:
+        """This root or else the default one, and whether it had to be made."""
+        with self._store.locked():
             contents = self.read()
             if contents.catalog.signer or fingerprint is not None:
-                return self._root_key(
-                    contents, self.find_root(contents.catalog, fingerprint)
-                ), False
+                name = self.find_root(contents.catalog, fingerprint)
+                return self._root_signer(contents, name), False
             root = SigningKey.generate()
             name = root.public.fingerprint
             record = RootRecord(public_key=root.public.der, created=int(time.time()))
-            added = Contents(
+            added = StoreContents(
                 catalog=Catalog(signer=name, roots={name: record}),
                 secrets={name: root.private_der()},
             )
-            self._write(contents.merged(added).merged(_new_grant_key(root)))
+            self._store.write(contents.merged(added).merged(_new_grant_key(root)))
             return root, True
 
     def add_seal(self, record: SealRecord, key: bytes) -> None:
         catalog = Catalog(seals={record.seal_id: record})
-        self.merge(Contents(catalog=catalog, secrets={record.seal_id: key}))
+        self.merge(StoreContents(catalog=catalog, secrets={record.seal_id: key}))
 
     def add_holder(self, license_id: str, package_id: str, key: SigningKey) -> None:
         catalog = Catalog(holders={license_id: HolderRecord(package_id=package_id)})
-        self.merge(Contents(catalog=catalog, secrets={license_id: key.private_der()}))
+        self.merge(StoreContents(catalog=catalog, secrets={license_id: key.private_der()}))
 
     def holder(self, license_id: str) -> SigningKey:
         if (secret := self.read().secrets.get(license_id)) is None:
@@ -126,7 +124,7 @@ class Keyring:
             )
         return SigningKey.load(secret, "The holder key")
 
-    def for_broker(self, package_id: str) -> Contents:
+    def for_broker(self, package_id: str) -> StoreContents:
         """One package's content keys and a grant key, with only the public half of their root."""
         seals = {n: s for n, s in self.read().catalog.seals.items() if s.package_id == package_id}
         (root,) = {seal.root for seal in seals.values()}
@@ -141,29 +139,34 @@ class Keyring:
             seals=in_use,
             retired={n: when for n, when in ours.retired.items() if n in related},
         )
-        return Contents(catalog=catalog, secrets={n: contents.secrets[n] for n in (name, *in_use)})
+        return StoreContents(
+            catalog=catalog, secrets={n: contents.secrets[n] for n in (name, *in_use)}
+        )
 
     def retire(self, seal_id: str) -> None:
-        self.merge(Contents(catalog=Catalog(retired={seal_id: int(time.time())})))
+        self.merge(StoreContents(catalog=Catalog(retired={seal_id: int(time.time())})))
 
     def replace_grant_key(self, fingerprint: str | None) -> str:
-        with self._locked():
+        with self._store.locked():
             contents = self.read_existing()
             root = self.find_root(contents.catalog, fingerprint)
             earlier = [n for n, key in contents.catalog.grant_keys.items() if key.root == root]
-            retired = Contents(catalog=Catalog(retired=dict.fromkeys(earlier, int(time.time()))))
-            added = _new_grant_key(self._root_key(contents, root))
-            self._write(contents.merged(retired).merged(added))
+            retired = StoreContents(
+                catalog=Catalog(retired=dict.fromkeys(earlier, int(time.time())))
+            )
+            added = _new_grant_key(self._root_signer(contents, root))
+            self._store.write(contents.merged(retired).merged(added))
         return next(iter(added.secrets))
 
-    def merge(self, added: Contents) -> Contents:
-        with self._locked():
+    def merge(self, added: StoreContents) -> StoreContents:
+        with self._store.locked():
             contents = self.read().merged(added)
-            self._write(contents)
+            self._store.write(contents)
         return contents
 
-    def _root_key(self, contents: Contents, fingerprint: str) -> SigningKey:
-        if fingerprint not in contents.secrets:
+    def _root_signer(self, contents: StoreContents, fingerprint: str) -> Signer:
+        """Every signature by a stored root is made through what this returns."""
+        if contents.role(fingerprint) is not Role.BUILDER:
             raise MissingKeyError(
                 f"{self.home} has only the public half of root {fingerprint}, as a broker should.",
                 "Do this in the home that packed the model.",
@@ -171,15 +174,23 @@ class Keyring:
         return SigningKey.load(contents.secrets[fingerprint], "The root key")
 
     def seal(self, seal_id: str) -> tuple[SealRecord, bytes]:
-        if seal_id not in self.catalog().seals:
+        contents = self._open_for(seal_id, self._peek())
+        return contents.catalog.seals[seal_id], contents.secrets[seal_id]
+
+    def read_unless_retired(self, seal_id: str) -> StoreContents | None:
+        """All that a grant of this seal needs, from one reading of the file."""
+        file = self._peek()
+        return None if seal_id in file.catalog.retired else self._open_for(seal_id, file)
+
+    def _open_for(self, seal_id: str, file: VaultFile) -> StoreContents:
+        if seal_id not in file.catalog.seals:  # Before any passphrase is asked for.
             raise MissingKeyError(
                 f"The key store in {self.home} has no key for seal {seal_id}.",
                 "Set SEMIOPEN_HOME to the home that packed it, or run `semiopen keys restore`.",
             )
-        contents = self.read()
-        return contents.catalog.seals[seal_id], contents.secrets[seal_id]
+        return self._store.decode(file)
 
-    def keys_of(self, package: SignedPackage) -> tuple[SealRecord, bytes, SigningKey]:
+    def keys_of(self, package: SignedPackage) -> tuple[SealRecord, bytes, Signer]:
         """The record, content key and root key of a package that was made in this home."""
         record, key = self.seal(package.manifest.seal_id)
         if record.manifest_sha256 != package.manifest_sha256:
@@ -189,9 +200,14 @@ class Keyring:
             )
         return record, key, self.signing_root(record.root)[0]
 
-    def grant_key(self, root: str) -> tuple[SigningKey, GrantKeyRecord]:
-        """This root's newest grant key, replaced when it nears its end."""
-        contents = self.read()
+    def grant_key(
+        self, root: str, contents: StoreContents | None = None
+    ) -> tuple[SigningKey, GrantKeyRecord]:
+        """This root's newest grant key, replaced when it nears its end.
+
+        A caller that has just read the store passes its `contents`.
+        """
+        contents = contents or self.read()
         keys = {
             name: key
             for name, key in contents.catalog.grant_keys.items()
@@ -201,8 +217,8 @@ class Keyring:
         }
         name = max(keys, key=lambda name: keys[name].not_after, default=None)
         seconds_left = keys[name].not_after - time.time() if name else 0
-        if seconds_left < _GRANT_KEY_RENEWAL and root in contents.secrets:
-            added = _new_grant_key(self._root_key(contents, root))
+        if seconds_left < _GRANT_KEY_RENEWAL and contents.role(root) is Role.BUILDER:
+            added = _new_grant_key(self._root_signer(contents, root))
             contents = self.merge(added)
             (name,) = added.secrets
         elif name is None or seconds_left <= 0:
@@ -238,62 +254,16 @@ class Keyring:
             "Run `semiopen keys create`, or set SEMIOPEN_HOME.",
         )
 
-    def _exists(self) -> bool:
-        try:
-            mode = self._vault.path.stat().st_mode
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        except OSError as error:
-            raise KeyStoreError(f"{self._vault.path} cannot be read: {error.strerror}.") from None
-        if mode & 0o077:
-            raise KeyStoreError(
-                f"{self._vault.path} is open to other users.", "Run `chmod 600` on it."
-            )
-        return True
+    def read(self) -> StoreContents:
+        return self._store.read()
 
-    def read(self) -> Contents:
-        if self._exists():
-            return self._vault.read()
-        if self._vault.passphrase is None and self.passphrase_file:
-            self._vault.passphrase = read_passphrase(self.passphrase_file, "the keys")
-        return Contents()
-
-    def read_existing(self) -> Contents:
-        if not self._exists():
+    def read_existing(self) -> StoreContents:
+        if not self._store.exists():
             raise self._empty()
-        return self._vault.read()
-
-    def _write(self, contents: Contents) -> None:
-        # A killed writer's copy could outlive a new passphrase. The lock is held, so none is live.
-        for leftover in self._vault.path.parent.glob(f".{self._vault.path.name}.*"):
-            leftover.unlink()
-        self._vault.write(contents)
-        for record in contents.catalog.roots.values():
-            key = PublicKey(record.public_key)
-            path = own_root_path(self.home, key)
-            if not path.exists():
-                path.parent.mkdir(0o700, exist_ok=True)
-                write_private(path, key.pem)
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Held from a read to the write that follows it, so that no other writer's key is lost."""
-        folder = self._vault.path.parent
-        try:
-            if not folder.is_dir():
-                self.home.mkdir(0o700, parents=True, exist_ok=True)
-                folder.mkdir(0o700, exist_ok=True)
-                for parent in (self.home, self.home.parent):
-                    sync(parent)
-            with FileLock(folder / "lock", mode=0o600):
-                yield
-        except OSError as error:
-            raise KeyStoreError(
-                f"The key store in {self.home} cannot be written: {error.strerror}."
-            ) from error
+        return self._store.decode(self._store.peek())
 
 
-def _new_grant_key(root: SigningKey) -> Contents:
+def _new_grant_key(root: Signer) -> StoreContents:
     key = SigningKey.generate()
     now = int(time.time())
     certificate = GrantKeyCertificate(
@@ -306,4 +276,6 @@ def _new_grant_key(root: SigningKey) -> Contents:
         not_after=certificate.not_after,
     )
     name = key.public.fingerprint
-    return Contents(catalog=Catalog(grant_keys={name: record}), secrets={name: key.private_der()})
+    return StoreContents(
+        catalog=Catalog(grant_keys={name: record}), secrets={name: key.private_der()}
+    )

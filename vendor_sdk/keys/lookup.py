@@ -2,7 +2,7 @@
 
 from semiopen.formats.errors import LicenseError, MissingKeyError
 from semiopen.formats.files import StrPath, user_path
-from semiopen.formats.package import open_package
+from semiopen.formats.package.signed import open_package
 from semiopen.vendor_sdk.keys.keyring import Keyring
 from semiopen.vendor_sdk.keys.records import SealRecord
 

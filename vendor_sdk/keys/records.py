@@ -1,5 +1,6 @@
 """What the key store holds, and the rule that it only ever grows."""
 
+import enum
 import hashlib
 import json
 from typing import Self, TypeVar
@@ -8,10 +9,17 @@ from pydantic import Field
 
 from semiopen.formats.documents import Base64, Count, Label, RandomId, Record, Sha256
 from semiopen.formats.errors import KeyStoreError
-from semiopen.formats.manifest import Audit
+from semiopen.formats.package.manifest import Audit
 from semiopen.formats.signing import Envelope
 
 _V = TypeVar("_V")
+
+
+class Role(enum.StrEnum):
+    """What a home is for one root. It may be a builder for one, and a broker for another."""
+
+    BUILDER = "builder"  # It can sign with the root.
+    BROKER = "broker"  # It has no more than the root's public half.
 
 
 class RootRecord(Record):
@@ -59,7 +67,7 @@ class Catalog(Record):
     retired: dict[RandomId | Sha256, Count] = Field(default_factory=dict)
 
 
-class Contents(Record):
+class StoreContents(Record):
     catalog: Catalog = Catalog()
     secrets: dict[str, Base64] = Field(default_factory=dict, repr=False)  # By the same names.
 
@@ -73,6 +81,9 @@ class Contents(Record):
         return hashlib.sha256(
             json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
         ).hexdigest()
+
+    def role(self, root: str) -> Role:
+        return Role.BUILDER if root in self.secrets else Role.BROKER
 
     def merged(self, other: Self) -> Self:
         ours, theirs = self.catalog, other.catalog

@@ -15,9 +15,10 @@ from pydantic import Field
 
 from semiopen.formats.documents import Base64, Document, Record, Sha256, parse_json_object
 from semiopen.formats.errors import FormatError, KeyStoreError, NewerFormatError
-from semiopen.formats.files import StrPath, as_utf8, read_capped, user_path, write_private
+from semiopen.formats.files import StrPath, read_capped, user_path, write_private
 from semiopen.formats.signing import PublicKey
-from semiopen.vendor_sdk.keys.records import Catalog, Contents
+from semiopen.formats.text import as_utf8
+from semiopen.vendor_sdk.keys.records import Catalog, StoreContents
 
 _MAX_FILE_BYTES = 1 << 30
 _MAX_PASSPHRASE_BYTES = 4096
@@ -60,31 +61,31 @@ class Vault:
         self._salt = secrets.token_bytes(16)
         self._derive = functools.cache(_derive_key)
 
-    def peek(self) -> tuple[Catalog, bool]:
-        """The catalog, and whether the secrets are under a passphrase. Asks for none."""
+    def peek(self) -> VaultFile:
+        """The file with its secrets undecoded, so no passphrase is asked for."""
         file = self._parse()
         for fingerprint, root in file.catalog.roots.items():
             if PublicKey(root.public_key).fingerprint != fingerprint:
                 raise self._damaged()
-        return file.catalog, file.locked is not None
+        return file
 
-    def read(self) -> Contents:
+    def read(self) -> StoreContents:
         return self.decode(self._parse())
 
-    def write(self, contents: Contents, *, replace: bool = True) -> None:
+    def write(self, contents: StoreContents, *, replace: bool = True) -> None:
         file = self._kind.model_construct(**dict(self.encode(contents)))
         data = file.to_bytes(indent=1)
         if len(data) > _MAX_FILE_BYTES:
             raise KeyStoreError(f"{self.path} would pass the limit of {_MAX_FILE_BYTES:,} bytes.")
         write_private(self.path, data, replace=replace)
 
-    def decode(self, file: VaultFile) -> Contents:
+    def decode(self, file: VaultFile) -> StoreContents:
         if file.locked is not None:
             contents = self._unlock(file.locked)
             if contents.catalog == file.catalog:
                 return contents
         elif file.unlocked is not None:
-            contents = Contents(catalog=file.catalog, secrets=file.unlocked.secrets)
+            contents = StoreContents(catalog=file.catalog, secrets=file.unlocked.secrets)
             if contents.checksum == file.unlocked.checksum:
                 self.passphrase = None
                 return contents
@@ -96,7 +97,7 @@ class Vault:
             "Move it aside and run `semiopen keys restore` on a good backup.",
         )
 
-    def encode(self, contents: Contents) -> VaultFile:
+    def encode(self, contents: StoreContents) -> VaultFile:
         if self.passphrase is None:
             plain = _Unlocked(secrets=contents.secrets, checksum=contents.checksum)
             return VaultFile(catalog=contents.catalog, unlocked=plain)
@@ -121,7 +122,7 @@ class Vault:
             hint = "It is damaged, or is no key store. `semiopen keys restore` brings in a backup."
             raise KeyStoreError(error.message, hint) from None
 
-    def _unlock(self, locked: _Locked) -> Contents:
+    def _unlock(self, locked: _Locked) -> StoreContents:
         passphrase = self.passphrase or read_passphrase(self.passphrase_file, str(self.path))
         try:
             cipher = AESGCM(self._derive(passphrase, locked.salt))
@@ -131,7 +132,7 @@ class Vault:
                 f"The passphrase is wrong for {self.path}, or the file is damaged."
             ) from None
         self.passphrase, self._salt = passphrase, locked.salt
-        return Contents.parse(plain, str(self.path))
+        return StoreContents.parse(plain, str(self.path))
 
 
 def _derive_key(passphrase: bytes, salt: bytes) -> bytes:
@@ -154,6 +155,8 @@ def _passphrase_in(path: Path) -> str:
             raise KeyStoreError(
                 f"The passphrase file {path} is over {_MAX_PASSPHRASE_BYTES} bytes."
             )
+        # Existing stores' keys derive from this result, so it must never change for any input.
+        # `formats.text.decode` would not do: it also takes UTF-32, and may change with its library.
         is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
         return data.decode("utf-16" if is_utf16 else "utf-8-sig").rstrip("\r\n")
     except OSError as error:

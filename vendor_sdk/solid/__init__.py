@@ -1,1 +1,1 @@
-"""Internal: choosing how many bottom layers to seal."""
+"""Choosing how many bottom layers to seal."""

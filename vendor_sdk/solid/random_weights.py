@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 import torch
 
-from semiopen.runtime.enclave.torch_engine.skeleton import Skeleton
-from semiopen.vendor_sdk.inventory import Part
-from semiopen.vendor_sdk.streaming import StreamedModel
+from semiopen.runtime.architecture.skeleton import Skeleton
+from semiopen.runtime.compat.transformers import initialize_module
+from semiopen.vendor_sdk.streaming.inventory import Part
+from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def reset_norms(skeleton: Skeleton, names: set[str]) -> None:
         module = skeleton.model.get_submodule(path)
         if "Norm" in type(module).__name__:
             # The family knows its own identity: Gemma's norms scale by 1 + weight.
-            skeleton.model._init_weights(module)
+            initialize_module(skeleton.model, module)
 
 
 def draw(name: str, shape: torch.Size, seed: int) -> torch.Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from semiopen.vendor_sdk.ranks import Ranks
+from semiopen.vendor_sdk.jobs.ranks import Ranks
 from semiopen.vendor_sdk.solid.scoring import SEEDS, Scorer
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from semiopen.vendor_sdk.solid.random_weights import randomised
-from semiopen.vendor_sdk.streaming import LayerCall, StreamedModel
+from semiopen.vendor_sdk.streaming.streamed_model import LayerCall, StreamedModel
 
 SEEDS = (20, 42, 1234)
 

@@ -5,27 +5,24 @@ import itertools
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
 
 import torch
 
+from semiopen.formats.arguments import as_list
 from semiopen.formats.errors import DataError, SemiOpenError, SemiOpenWarning, SourceError
 from semiopen.formats.files import StrPath
-from semiopen.formats.manifest import DepthScore, Selection
-from semiopen.runtime.arguments import as_list
-from semiopen.runtime.devices import pick_device
-from semiopen.vendor_sdk.parity import check_streaming
-from semiopen.vendor_sdk.planning import check_disk
-from semiopen.vendor_sdk.progress import Progress, silent
-from semiopen.vendor_sdk.ranks import Ranks
+from semiopen.formats.package.manifest import DepthScore, Selection
+from semiopen.runtime.architecture.devices import pick_device
+from semiopen.vendor_sdk.jobs.progress import Progress
+from semiopen.vendor_sdk.jobs.ranks import Ranks
 from semiopen.vendor_sdk.samples import default_samples, read_samples
+from semiopen.vendor_sdk.sealing.parity import check_streaming
 from semiopen.vendor_sdk.solid.rounds import Round
 from semiopen.vendor_sdk.solid.scoring import SEEDS, Scorer, Tick
 from semiopen.vendor_sdk.solid.stopping import looks, sign_is_settled
-from semiopen.vendor_sdk.sources.checkpoint import Checkpoint, find_model
-from semiopen.vendor_sdk.streaming import StreamedModel
+from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
+from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
 
 DEFAULT_EPSILON = 0.05
 DEFAULT_MAX_SAMPLES = 512
@@ -40,15 +37,14 @@ def checked_epsilon(epsilon: float | None) -> float:
 
 
 @dataclass(frozen=True)
-class Settings:
+class SolidSettings:
     """SOLID's inputs, checked and read before any model is fetched."""
 
     epsilon: float
-    texts: list[str]
-    data: Literal["model-written", "vendor"]
-    exact: bool
-    max_samples: int
+    samples: list[str]  # The vendor's. With none, the model-written ones are scored.
     device: torch.device
+    exact: bool = False
+    max_samples: int = DEFAULT_MAX_SAMPLES
     ranks: Ranks | None = None  # The processes that share the samples out. None is this one alone.
 
     @classmethod
@@ -59,56 +55,21 @@ class Settings:
         exact: bool,
         max_samples: int | None,
         device: str | None,
-    ) -> "Settings":
+    ) -> "SolidSettings":
         epsilon = checked_epsilon(epsilon)
         if max_samples is not None and (exact or max_samples < 1):
             raise SemiOpenError("max_samples must be at least 1, and cannot be given with exact.")
         paths: list[StrPath] = as_list(data)
-        return cls(
-            epsilon,
-            read_samples(paths) if paths else default_samples(),
-            "vendor" if paths else "model-written",
-            exact,
-            max_samples or DEFAULT_MAX_SAMPLES,
-            pick_device(device),
-        )
+        samples = read_samples(paths)
+        return cls(epsilon, samples, pick_device(device), exact, max_samples or DEFAULT_MAX_SAMPLES)
 
 
-def select(
-    source: StrPath,
-    *,
-    epsilon: float = DEFAULT_EPSILON,
-    data: StrPath | Sequence[StrPath] = (),
-    exact: bool = False,
-    max_samples: int | None = None,
-    device: str | None = None,
-    trust_remote_code: bool = False,
-    progress: Progress = silent,
-    **hub_options: Any,
-) -> Selection:
-    """Choose how many bottom layers of a folder's or hub repo's model to seal. Writes nothing.
-
-    Under torchrun every rank must call this, and each gets the answer. docs/solid.md describes
-    the method and the options.
-    """
-    settings = Settings.read(epsilon, data, exact, max_samples, device)
-    ranks = Ranks(device)
-    settings = replace(settings, device=ranks.device, ranks=ranks)
-    quiet = warnings.catch_warnings(action="ignore", category=SemiOpenWarning)
-    with (
-        nullcontext() if ranks.is_main else quiet,
-        find_model(source, hub_options, trust_remote_code) as model,
-    ):
-        check_disk(model, model.location.folder, 0)
-        with model.open() as checkpoint:
-            return select_depth(checkpoint, settings, progress if ranks.is_main else silent)
-
-
-def select_depth(checkpoint: Checkpoint, settings: Settings, progress: Progress) -> Selection:
+def select_depth(checkpoint: Checkpoint, settings: SolidSettings, progress: Progress) -> Selection:
     model = StreamedModel(checkpoint, settings.device)
     context = getattr(checkpoint.config, "max_position_embeddings", None) or _MAX_TOKENS
     max_tokens = min(_MAX_TOKENS, context)
-    samples, is_all_data = _tokenize(checkpoint, settings, max_tokens)
+    texts = settings.samples or default_samples()
+    samples, is_all_data = _tokenize(checkpoint, texts, settings, max_tokens)
     task = (samples, is_all_data, settings.epsilon, settings.exact, model.inventory.total_layers)
     if settings.ranks and not settings.ranks.agree_on(repr(task).encode()):
         raise SemiOpenError(
@@ -140,8 +101,8 @@ def select_depth(checkpoint: Checkpoint, settings: Settings, progress: Progress)
         depths=depths,
         dd_full=float(by_seed.mean()),
         dd_full_by_seed=by_seed.tolist(),
-        data=settings.data,
-        samples_read=len(settings.texts),
+        data="vendor" if settings.samples else "model-written",
+        samples_read=len(texts),
         samples_used=used,
         max_tokens=max_tokens,
         parameters=model.inventory.total_parameters,
@@ -160,11 +121,11 @@ def _shuffled(texts: list[str]) -> list[str]:
 
 
 def _tokenize(
-    checkpoint: Checkpoint, settings: Settings, max_tokens: int
+    checkpoint: Checkpoint, texts: list[str], settings: SolidSettings, max_tokens: int
 ) -> tuple[list[list[int]], bool]:
     """The samples that may be scored, and whether the cap left none out."""
     tokenizer = checkpoint.tokenizer()
-    encoded = (tokenizer(text, verbose=False)["input_ids"] for text in _shuffled(settings.texts))
+    encoded = (tokenizer(text, verbose=False)["input_ids"] for text in _shuffled(texts))
     usable = (ids for ids in encoded if len(ids) > 1)
     samples = list(itertools.islice(usable, None if settings.exact else settings.max_samples))
     if not samples:
@@ -186,7 +147,7 @@ class _Search:
         model: StreamedModel,
         samples: list[list[int]],
         is_all_data: bool,
-        settings: Settings,
+        settings: SolidSettings,
         progress: Progress,
     ) -> None:
         self._inventory = model.inventory

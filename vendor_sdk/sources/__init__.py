@@ -1,1 +1,1 @@
-"""Internal: finding a vendor's plaintext model, and reading it in any layout."""
+"""Finding a vendor's plaintext model, and reading it in any layout."""

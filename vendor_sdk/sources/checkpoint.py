@@ -2,9 +2,10 @@
 
 import fnmatch
 import json
+import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,29 +15,35 @@ import torch
 from transformers import PreTrainedConfig
 
 from semiopen.formats.errors import SemiOpenWarning, SourceError, UnsupportedModelError
-from semiopen.formats.files import StrPath
-from semiopen.formats.manifest import MANIFEST_FILE, Source
-from semiopen.formats.package import CONFIG_FILE, INDEX_FILE
-from semiopen.formats.tensor_files import TensorSource
-from semiopen.runtime.enclave.torch_engine.anatomy import (
+from semiopen.formats.files import StrPath, nearest_existing, require_room
+from semiopen.formats.package.manifest import MANIFEST_FILE, Source
+from semiopen.formats.package.signed import CONFIG_FILE, INDEX_FILE
+from semiopen.formats.package.tensor_files import TensorSource
+from semiopen.runtime.architecture.skeleton import TORCH_DTYPES
+from semiopen.runtime.architecture.stack import (
     build_config,
     causal_lm_class,
     unsupported,
     without_kernels,
 )
-from semiopen.runtime.enclave.torch_engine.skeleton import TORCH_DTYPES
-from semiopen.vendor_sdk.side_files import SIDE_FILE_PATTERNS, copy_side_files
+from semiopen.runtime.hub.options import Hub
 from semiopen.vendor_sdk.sources import meta_layout, tokenizer_files
-from semiopen.vendor_sdk.sources.location import Location
+from semiopen.vendor_sdk.sources.extra_files import choose_extras
+from semiopen.vendor_sdk.sources.location import Location, files_in
 from semiopen.vendor_sdk.sources.meta_layout import PARAMS_FILE
+from semiopen.vendor_sdk.sources.side_files import copy_files, copy_side_files
 from semiopen.vendor_sdk.sources.tokenizer_files import SENTENCEPIECE_FILE
 from semiopen.vendor_sdk.sources.weight_files import Computed, open_weights, read_tensor
 
 _BIN_INDEX_FILE = "pytorch_model.bin.index.json"
 # In transformers' order of preference.
 _ENTRY_FILES = ("model.safetensors", INDEX_FILE, "pytorch_model.bin", _BIN_INDEX_FILE)
-_SMALL_FILES = (CONFIG_FILE, PARAMS_FILE, INDEX_FILE, _BIN_INDEX_FILE, *SIDE_FILE_PATTERNS)
-
+_ADAPTER_FILE = "adapter_config.json"
+_LANDMARKS = (CONFIG_FILE, PARAMS_FILE, _ADAPTER_FILE)
+_MAX_META_PARTS = 16
+# What torch.compile, FSDP and activation checkpointing put into names, at any depth.
+_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OUTER_WRAPPERS = ("module.", "base_model.model.", "_forward_module.")  # DDP, PEFT and Lightning.
 UNQUANTISE = "Pack the unquantised model. Customers can quantise the open layers as they load it."
 
 
@@ -64,6 +71,7 @@ class SourceModel:
     config_fields: dict[str, Any]
     config: PreTrainedConfig
     weight_files: list[str]
+    weight_index: str  # The file that says how to read them, which may be the only one of them.
 
     @property
     def layout(self) -> str:
@@ -73,22 +81,38 @@ class SourceModel:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(self.location.sizes[name] for name in self.weight_files)
+        return sum(map(self.location.size, self.weight_files))
 
     @property
     def download_bytes(self) -> int:
         return self.location.bytes_to_download(self.weight_files)
 
+    def require_room(self, output: Path | None = None, output_bytes: int = 0) -> int:
+        """Raise unless the download fits, and the output too. Returns the room at `output`."""
+        hint = "Free some, or move the output (-o) or the hub's cache (HF_HOME) to another disk."
+        cache, output = self.location.folder, output or self.location.folder
+        require_room(cache, self.download_bytes, hint)
+        is_one_disk = len({nearest_existing(path).stat().st_dev for path in (cache, output)}) == 1
+        return require_room(output, output_bytes + self.download_bytes * is_one_disk, hint)
+
+    def add_extras(self, include: Sequence[str]) -> list[str]:
+        """Gather what the card links to and `include` matches. Returns the files left out."""
+        taken = {*files_in(self.side_files), *self.weight_files, self.weight_index}
+        extras = choose_extras(self.location, include, taken)
+        copy_files(self.location.folder, extras, self.side_files)
+        return sorted(self.location.names - taken - set(extras))
+
     @contextmanager
     def open(self) -> Iterator[Checkpoint]:
         with ExitStack() as files:
             computed, fields = Computed(), self.config_fields
-            paths = self.location.fetch(self.weight_files)
-            parts = [open_weights(path, files, computed) for path in paths]
+            names = self.location.fetch(self.weight_files)
+            self.location.keep_for_offline_use(has_weights=True)
+            parts = [open_weights(self.location.folder / name, files, computed) for name in names]
             if self.layout == "meta":
                 parts = [meta_layout.join_parts(parts, fields, computed)]
             tensors: dict[str, TensorSource] = {}
-            for tensor in (tensor for part in parts for tensor in part):
+            for tensor in _unwrapped([tensor for part in parts for tensor in part]):
                 if tensors.setdefault(tensor.spec.name, tensor) is not tensor:
                     raise SourceError(f"Two weight files hold tensor {tensor.spec.name}.")
             if tensors and not (fields.get("dtype") or fields.get("torch_dtype")):
@@ -102,43 +126,58 @@ class SourceModel:
 
 
 @contextmanager
-def find_model(
-    source: StrPath, hub_options: Mapping[str, Any], trust_remote_code: bool = False
-) -> Iterator[SourceModel]:
-    location = Location(source, hub_options, _SMALL_FILES)
-    names = location.sizes
+def find_model(source: StrPath, hub: Hub, trust_remote_code: bool = False) -> Iterator[SourceModel]:
+    location = Location(source, hub, _LANDMARKS)
+    location.look_for([*_LANDMARKS, MANIFEST_FILE, *_ENTRY_FILES])
+    names = location.names
     if MANIFEST_FILE in names:
         raise SourceError(f"{source} is a package already.", "Give the plaintext model.")
-    if "adapter_config.json" in names:
+    if _ADAPTER_FILE in names:
         raise UnsupportedModelError(
             f"{source} holds an adapter, not a whole model.",
             "Merge it into its base with PEFT's merge_and_unload, save that, and pack the result.",
         )
     entry = next((name for name in _ENTRY_FILES if name in names), None)
+    if PARAMS_FILE in names:
+        location.look_for([SENTENCEPIECE_FILE, *_meta_parts(_MAX_META_PARTS)])
     parts = sorted(filter(meta_layout.PART_FILE.fullmatch, names))
     with tempfile.TemporaryDirectory(prefix="semiopen-") as scratch:
         side_files = Path(scratch)
         if PARAMS_FILE in names and parts and not (entry and CONFIG_FILE in names):
             fields = _meta_fields(location, side_files)
-            weight_files = [f"consolidated.{number:02d}.pth" for number in range(len(parts))]
+            index, weight_files = PARAMS_FILE, _meta_parts(len(parts))
         else:
             fields = _transformers_fields(location, side_files, trust_remote_code)
-            weight_files = _weight_files(location, fields.get("transformers_weights") or entry)
-        for name in weight_files:
-            if name not in names:
-                raise SourceError(f"{name} is missing from {source}.", "Fetch the whole model.")
-        yield SourceModel(location, side_files, fields, build_config(fields), weight_files)
+            index = _weight_index(location, fields.get("transformers_weights") or entry)
+            weight_files = _weight_files(location, index)
+        if missing := sorted(set(weight_files) - set(location.look_for(weight_files))):
+            raise SourceError(f"{missing[0]} is missing from {source}.", "Fetch the whole model.")
+        location.keep_for_offline_use(has_weights=False)
+        yield SourceModel(location, side_files, fields, build_config(fields), weight_files, index)
+
+
+def _unwrapped(tensors: list[TensorSource]) -> list[TensorSource]:
+    """Under the names that the model had before a training tool wrapped it."""
+    names = [_WRAPPER.sub("", tensor.spec.name) for tensor in tensors]
+    while shared := [p for p in _OUTER_WRAPPERS if names and all(n.startswith(p) for n in names)]:
+        names = [name.removeprefix(shared[0]) for name in names]
+    return [tensor.renamed(name) for tensor, name in zip(tensors, names, strict=True)]
+
+
+def _meta_parts(count: int) -> list[str]:
+    return [f"consolidated.{number:02d}.pth" for number in range(count)]
 
 
 def _meta_fields(location: Location, side_files: Path) -> dict[str, Any]:
-    if SENTENCEPIECE_FILE not in location.sizes:
+    if SENTENCEPIECE_FILE not in location.names:
         raise SourceError(
             f"{location.label} has no {SENTENCEPIECE_FILE}.",
             f"Meta's download puts it one folder up. Copy it beside {PARAMS_FILE}.",
         )
     params = location.read_json(PARAMS_FILE)
-    copy_side_files(location.folder, side_files, with_tokenizer=False)
+    copy_side_files(location, side_files, with_tokenizer=False)
     _write_config(side_files, {"model_type": "llama"})
+    location.fetch([SENTENCEPIECE_FILE])
     path = location.folder / SENTENCEPIECE_FILE
     tokenizer = tokenizer_files.save_sentencepiece_as_plain(path, side_files)
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
@@ -149,8 +188,8 @@ def _meta_fields(location: Location, side_files: Path) -> dict[str, Any]:
 def _transformers_fields(
     location: Location, side_files: Path, trust_remote_code: bool
 ) -> dict[str, Any]:
-    if CONFIG_FILE not in location.sizes:
-        if fnmatch.filter(location.sizes, "*.gguf"):
+    if CONFIG_FILE not in location.names:
+        if fnmatch.filter(location.names, "*.gguf"):
             raise UnsupportedModelError(f"{location.label} holds only GGUF weights.", UNQUANTISE)
         raise SourceError(
             f"{location.label} has no {CONFIG_FILE}.",
@@ -175,6 +214,11 @@ def _transformers_fields(
             SemiOpenWarning,
             stacklevel=2,
         )
+    for name, left_on in (("output_attentions", True), ("return_dict", False)):
+        if fields.get(name) is left_on:
+            del fields[name]
+            message = f"The package's {CONFIG_FILE} leaves out {name}, with which it could not run."
+            warnings.warn(message, SemiOpenWarning, stacklevel=2)
     _write_config(side_files, fields)
     tokenizer_files.gather(location, side_files, trust_remote_code)
     return fields
@@ -185,17 +229,20 @@ def _write_config(side_files: Path, fields: dict[str, Any]) -> None:
     (side_files / CONFIG_FILE).write_text(json.dumps({**fields, "auto_map": {}}))
 
 
-def _weight_files(location: Location, entry: str | None) -> list[str]:
+def _weight_index(location: Location, entry: str | None) -> str:
     if entry is None:
         raise SourceError(
             f"{location.label} has no weights: none of {', '.join(_ENTRY_FILES)}.",
             "Fetch the whole model. Offline, it must be in the cache already.",
         )
-    if str(entry) not in location.sizes:
+    if "/" in str(entry) or not location.look_for([str(entry)]):
         raise SourceError(f"{CONFIG_FILE} names weights that are not beside it: {entry!r}.")
+    return entry
+
+
+def _weight_files(location: Location, entry: str) -> list[str]:
     if not entry.endswith(".json"):
         return [entry]
-    location.fetch([entry])
     weight_map = location.read_json(entry).get("weight_map")
     if not (
         isinstance(weight_map, dict)

@@ -1,76 +1,86 @@
 """A model's folder or hub repo: what files it has, and fetching only those that are needed."""
 
-import fnmatch
-import glob
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from semiopen.formats.errors import SourceError
-from semiopen.formats.files import StrPath, read_capped, user_path
-from semiopen.formats.manifest import Source
-from semiopen.runtime.hub import check_hub_options, local_folder
-from semiopen.runtime.hub_access import HubAccess, client_failures
+from semiopen.formats.files import (
+    LFS_POINTER,
+    PULL_FROM_LFS,
+    StrPath,
+    is_lfs_pointer,
+    open_regular,
+    read_capped,
+)
+from semiopen.formats.package.file_kinds import is_litter
+from semiopen.formats.package.manifest import Source
+from semiopen.runtime.hub.options import Hub
+from semiopen.runtime.hub.snapshot import Snapshot
+from semiopen.runtime.packages.download import existing_folder
 
 _MAX_JSON_BYTES = 64 << 20
-_LFS_POINTER = b"version https://git-lfs"
+_TEMPLATES = "additional_chat_templates"  # AutoTokenizer reads through a link of this name.
+_BOOKKEEPING = (".git", ".gitattributes", ".gitignore", ".cache")  # Of git and the hub's client.
 
 
 class Location:
-    def __init__(
-        self, source: StrPath, hub_options: Mapping[str, Any], small_files: Sequence[str]
-    ) -> None:
-        """Fetches the files that match `small_files`, and no others."""
-        check_hub_options(hub_options)
-        self._is_local = user_path(source).is_dir()
-        if self._is_local and hub_options.get("revision") is not None:
-            raise SourceError(f"{source} is a folder, so it has no revisions.")
-        self.folder = local_folder(source, hub_options, list(small_files))
-        self.label = str(source)
-        # A folder's own name only: the rest of its path is no customer's business.
-        name = Path(os.path.abspath(self.folder)).name if self._is_local else str(source)
-        revision = None if self._is_local else self.folder.name
+    """Every file of a repo comes from one commit. Names are paths within it."""
+
+    def __init__(self, source: StrPath, hub: Hub, landmarks: Sequence[str]) -> None:
+        """`landmarks` are small files of which a model has at least one."""
+        self.label, self._snapshot = str(source), None
+        if folder := existing_folder(source):
+            if hub.revision is not None:
+                raise SourceError(f"{source} is a folder, so it has no revisions.")
+            # A folder's own name only: the rest of its path is no customer's business.
+            self.folder, name, revision = folder, Path(os.path.abspath(folder)).name, None
+            listing: Iterable[str] | None = files_in(folder)
+        else:
+            self._snapshot = snapshot = Snapshot(self.label, hub, landmarks)
+            self.folder, name, revision = snapshot.folder, self.label, snapshot.commit
+            listing = snapshot.listing
         self.source = Source.from_fields({"name": name, "revision": revision}, "The source's name")
-        # Pinned, so that every file comes from one commit.
-        self._options = {**hub_options, "revision": revision}
-        self.sizes = {
-            path.name: path.stat().st_size for path in self.folder.iterdir() if path.is_file()
-        }
-        if not self._is_local:
-            self.sizes |= self._listing()
-        for pattern in small_files:
-            for name in fnmatch.filter(self.sizes, pattern):
-                self._refuse_pointer(name)
+        self.is_listed = listing is not None
+        # Of a repo that cannot be listed, only those that the cache holds or `look_for` has found.
+        self.names = set(filter(_is_content, listing or files_in(self.folder)))
 
-    def _listing(self) -> dict[str, int]:
-        """Empty when the hub is out of reach, so that the cache alone decides."""
-        from huggingface_hub import HfApi, RepoFile, is_offline_mode
+    def look_for(self, names: Iterable[str]) -> list[str]:
+        """Those that are there, in the order given."""
+        asked = list(names)
+        if self._snapshot and not self.is_listed:
+            self.names.update(self._snapshot.present(asked))
+        return [name for name in asked if name in self.names]
 
-        if self._options.get("local_files_only") or is_offline_mode():
-            return {}
-        access = HubAccess.resolve(self._options.get("endpoint"), self._options.get("token"))
-        api = HfApi(**access.client_options)
-        try:
-            with access.confined():
-                entries = list(api.list_repo_tree(self.label, revision=self.source.revision))
-        except client_failures():
-            return {}
-        return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+    def size(self, name: str) -> int:
+        size = self._snapshot.size(name) if self._snapshot else (self.folder / name).stat().st_size
+        return size or 0
 
     def bytes_to_download(self, names: Sequence[str]) -> int:
-        return sum(self.sizes[name] for name in names if not (self.folder / name).exists())
+        return sum(self.size(name) for name in names if not (self.folder / name).exists())
 
-    def fetch(self, names: Sequence[str]) -> list[Path]:
-        if not self._is_local and not all((self.folder / name).exists() for name in names):
-            local_folder(self.label, self._options, [glob.escape(name) for name in names])
-        for name in names:
-            self._refuse_pointer(name)
-        return [self.folder / name for name in names]
+    def fetch(self, names: Iterable[str], *, must_exist: bool = True) -> list[str]:
+        """Those that are now in `folder`. Some mirrors list files that they do not serve."""
+        asked = list(names)
+        if self._snapshot:
+            self._snapshot.fetch(asked, must_exist=must_exist)
+        fetched = [name for name in asked if must_exist or (self.folder / name).is_file()]
+        for name in fetched:
+            with open_regular(self.folder / name) as file:
+                if is_lfs_pointer(file.fileno()):
+                    raise SourceError(f"{self.folder / name} {LFS_POINTER}.", PULL_FROM_LFS)
+        return fetched
+
+    def keep_for_offline_use(self, *, has_weights: bool) -> None:
+        """A look at a newer commit's small files must not displace the copy that loads offline."""
+        if self._snapshot:
+            self._snapshot.remember(replace=has_weights)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """As leniently as transformers does: real configs repeat keys and hold Infinity."""
+        self.fetch([name])
         path = self.folder / name
         try:
             fields = json.loads(read_capped(path, _MAX_JSON_BYTES))
@@ -80,11 +90,24 @@ class Location:
             raise SourceError(f"{path} is not a JSON object.")
         return fields
 
-    def _refuse_pointer(self, name: str) -> None:
-        path = self.folder / name
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                    raise SourceError(
-                        f"{path} is a Git LFS pointer, not the file.", "Run `git lfs pull`."
-                    )
+
+def files_in(folder: Path) -> Iterator[str]:
+    """A link to a folder may lead anywhere, so it is given as its name and a slash."""
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        within = Path(parent).relative_to(folder)
+        names = [(within / name).as_posix() for name in files]
+        yield from (name for name in names if _is_content(name) and (folder / name).is_file())
+        for name in folders[:]:
+            path = (within / name).as_posix()
+            is_link = (folder / path).is_symlink() and path != _TEMPLATES
+            if is_link or not _is_content(name):
+                folders.remove(name)
+            if is_link and _is_content(name):
+                yield f"{path}/"
+
+
+def _is_content(name: str) -> bool:
+    parts = name.removesuffix("/").split("/")
+    # A hub chooses these names, and they become paths.
+    is_inside = not {"", ".", ".."} & set(parts)
+    return is_inside and not (is_litter(name) or set(parts) & set(_BOOKKEEPING))

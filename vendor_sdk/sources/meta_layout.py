@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from semiopen.formats.errors import SourceError
-from semiopen.formats.tensor_files import TensorSource, TensorSpec
+from semiopen.formats.package.tensor_files import TensorSource, TensorSpec
 from semiopen.vendor_sdk.sources.weight_files import Computed, read_tensor
 
 PARAMS_FILE = "params.json"

@@ -1,7 +1,7 @@
 """Loading a source's tokenizer, and turning an unusual one into a plain tokenizer.json."""
 
-import fnmatch
 import json
+import re
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -13,14 +13,13 @@ from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from semiopen.formats.errors import SemiOpenWarning, SourceError, UnsupportedModelError
-from semiopen.formats.package import has_tokenizer
-from semiopen.vendor_sdk.side_files import copy_side_files
+from semiopen.formats.package.file_kinds import TOKENIZER_SETTINGS, has_tokenizer, is_tokenizer_file
 from semiopen.vendor_sdk.sources.location import Location
 from semiopen.vendor_sdk.sources.meta_layout import USE_CONVERTED
+from semiopen.vendor_sdk.sources.side_files import copy_side_files
 
 SENTENCEPIECE_FILE = "tokenizer.model"
 
-_SETTINGS_FILE = "tokenizer_config.json"
 _PROBES = (
     "Hello, world! It costs $3.50.",
     "  two leading spaces,  and trailing ",
@@ -32,7 +31,6 @@ _PROBES = (
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     hint = "Save the tokenizer into the model's folder, or give --layers to skip SOLID."
-    # With no files, transformers makes an empty tokenizer and does not complain.
     if not has_tokenizer(folder):
         raise SourceError("The model has no tokenizer.", hint)
     try:
@@ -44,7 +42,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
 
 def gather(location: Location, folder: Path, trust_remote_code: bool) -> None:
     """Copy the side files into `folder`, with a tokenizer that loads and needs no code."""
-    fields = location.read_json(_SETTINGS_FILE) if _SETTINGS_FILE in location.sizes else {}
+    fields = (
+        location.read_json(TOKENIZER_SETTINGS) if location.look_for([TOKENIZER_SETTINGS]) else {}
+    )
     has_code = bool(fields.pop("auto_map", None))
     is_stock = hasattr(transformers, str(fields.get("tokenizer_class")))
     if has_code and not (is_stock or trust_remote_code):
@@ -53,9 +53,11 @@ def gather(location: Location, folder: Path, trust_remote_code: bool) -> None:
             "Pass --trust-remote-code to run it once here and save it as plain data.",
         )
     runs_code = has_code and trust_remote_code
-    copy_side_files(location.folder, folder, with_tokenizer=not runs_code)
+    copy_side_files(location, folder, with_tokenizer=not runs_code)
     if runs_code:
-        location.fetch(fnmatch.filter(location.sizes, "*.py"))
+        location.fetch(
+            n for n in location.names if is_tokenizer_file(n) or re.fullmatch(r"[^/]+\.py", n)
+        )
         _save_custom_as_plain(location.folder, folder)
         return
     if has_code:
@@ -65,7 +67,7 @@ def gather(location: Location, folder: Path, trust_remote_code: bool) -> None:
             SemiOpenWarning,
             stacklevel=2,
         )
-        (folder / _SETTINGS_FILE).write_text(json.dumps(fields, indent=2))
+        (folder / TOKENIZER_SETTINGS).write_text(json.dumps(fields, indent=2))
     if has_tokenizer(folder):
         load_tokenizer(folder)  # So that a damaged one is never signed.
 

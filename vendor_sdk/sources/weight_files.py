@@ -16,8 +16,9 @@ import torch
 
 from semiopen.formats.errors import SourceError
 from semiopen.formats.files import open_regular, read_at
-from semiopen.formats.tensor_files import TensorSource, TensorSpec, tensors_in
-from semiopen.runtime.enclave.torch_engine.skeleton import TORCH_DTYPES, view_as_tensor
+from semiopen.formats.package.tensor_files import TensorSource, TensorSpec, tensors_in
+from semiopen.runtime.architecture.skeleton import TORCH_DTYPES, view_as_tensor
+from semiopen.runtime.compat.torch import offset_in_checkpoint
 
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
@@ -89,8 +90,7 @@ def open_weights(path: Path, files: ExitStack, computed: Computed) -> list[Tenso
 
 def _start_of(tensor: torch.Tensor) -> tuple[int, int]:
     """Where torch expects a meta tensor's storage in the file, and its size."""
-    storage = tensor.untyped_storage()
-    return getattr(storage, "_checkpoint_offset", None) or -1, storage.nbytes()
+    return offset_in_checkpoint(tensor) or -1, tensor.untyped_storage().nbytes()
 
 
 def _gather(like: torch.Tensor, read: Callable[[memoryview, int], None]) -> torch.Tensor:
@@ -135,8 +135,12 @@ def _unpickle(path: Path, file: BinaryIO, device: str) -> dict[str, torch.Tensor
         raise
     except Exception as error:  # A damaged pickle can raise anything.
         raise SourceError(f"{path} is cut short or damaged.", "Fetch it again.") from error
-    if not isinstance(loaded, dict) or not all(
-        isinstance(name, str) and isinstance(value, torch.Tensor) for name, value in loaded.items()
-    ):
-        raise SourceError(f"{path} is not a plain map of names to tensors.")
-    return loaded
+    # A module's get_extra_state may have left other values, which no stock layer reads.
+    entries = loaded.items() if isinstance(loaded, dict) else ()
+    tensors = {name: value for name, value in entries if isinstance(value, torch.Tensor)}
+    if not tensors or not all(isinstance(name, str) for name in tensors):
+        raise SourceError(
+            f"{path} is not a plain map of names to tensors.",
+            "If it is a trainer's checkpoint, save the state dict within it on its own.",
+        )
+    return tensors

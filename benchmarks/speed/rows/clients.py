@@ -23,7 +23,7 @@ _START_SECONDS = 0.1  # For every client to have heard when to start.
 
 def measure(bench: Bench) -> Iterator[Result]:
     count, seconds = (3, 0.3) if bench.quick else (16, 1.5)
-    package, file = models.package(bench), bench.folder / "enclave.json"
+    package, file = models.package(bench, 1), bench.folder / "enclave.json"
     with ExitStack() as stack:
         enclave = stack.enter_context(_serving(package, file))
         # One at a time, so that the outputs which each later expects were computed for it alone.
@@ -76,11 +76,10 @@ def _serving(package: Path, file: Path) -> Iterator[int]:
 def stepping(package: str, file: str, seed: int) -> Callable[[float, float], Trial]:
     import numpy as np
 
-    from semiopen.formats.frames import Past
-    from semiopen.formats.package import open_package
-    from semiopen.runtime.client import EnclaveClient
-    from semiopen.runtime.enclave.engine import Tokens
-    from semiopen.runtime.remote_enclave import RemoteEnclaves
+    from semiopen.formats.package.signed import open_package
+    from semiopen.formats.wire.frames import Past, Tokens
+    from semiopen.runtime.client.calls import EnclaveClient
+    from semiopen.runtime.client.remote_enclaves import RemoteEnclaves
 
     client = EnclaveClient(RemoteEnclaves([Path(file)], open_package(Path(package)), None))
     width = json.loads(Path(package, "config.json").read_text())["hidden_size"]

@@ -11,16 +11,16 @@ from benchmarks.speed.table import Result
 _PROMPT_TOKENS = 16
 
 
-def measure(bench: Bench) -> Iterator[Result]:
+def measure(bench: Bench, layers: int = 1, target: float = 1.05) -> Iterator[Result]:
     steps = 2 if bench.quick else 16
-    with models.loaded(bench, decoding) as workers:
+    with models.loaded(bench, decoding, layers) as workers:
         for batch in (1, 8):
             contenders = {name: partial(worker, batch, steps) for name, worker in workers.items()}
             stock, *engines = bench.alternate(contenders, seconds=30)
             require_same_answers([stock, *engines])
             for ours in engines:
-                work = f"Decode a step at batch {batch}, {ours.name}"
-                yield Result(work, ours, stock, "ms", "the time", 1.05)
+                work = f"Decode a step at batch {batch}, {models.sealed_words(layers)}{ours.name}"
+                yield Result(work, ours, stock, "ms", "the time", target)
 
 
 def decoding(path: str, is_stock: bool) -> Callable[[int, int], Trial]:

@@ -15,7 +15,7 @@ _PROMPT_TOKENS = 16
 
 def measure(bench: Bench) -> Iterator[Result]:
     contenders = {
-        "semiopen": partial(_in_a_new_process, models.package(bench), False),
+        "semiopen": partial(_in_a_new_process, models.package(bench, 1), False),
         models.STOCK: partial(_in_a_new_process, models.source(bench), True),
     }
     # The median of three or more drops a first run that found the files cold.

@@ -9,14 +9,15 @@ from benchmarks.speed.harness import Bench, Trial, require_same_answers
 from benchmarks.speed.table import Result
 
 
-def measure(bench: Bench) -> Iterator[Result]:
+def measure(bench: Bench, layers: int = 1, target: float = 1.05) -> Iterator[Result]:
     length = 32 if bench.quick else 512
-    with models.loaded(bench, prefilling) as workers:
+    with models.loaded(bench, prefilling, layers) as workers:
         contenders = {name: partial(worker, length) for name, worker in workers.items()}
         stock, *engines = bench.alternate(contenders, seconds=25)
     require_same_answers([stock, *engines])
     for ours in engines:
-        yield Result(f"Prefill {length} tokens, {ours.name}", ours, stock, "ms", "the time", 1.05)
+        work = f"Prefill {length} tokens, {models.sealed_words(layers)}{ours.name}"
+        yield Result(work, ours, stock, "ms", "the time", target)
 
 
 def prefilling(path: str, is_stock: bool) -> Callable[[int], Trial]:

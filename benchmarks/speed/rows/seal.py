@@ -34,6 +34,7 @@ def sealing(name: str, file: str) -> Callable[[int, bool], Trial]:
         if reads_back:
             # Drawn afresh, since tensorizer encrypts its input in place and then restores it.
             expected = sealers.checksums(sealers.weights(count))
+            secret = sealers.signed(sealer, path, secret)
             if sealers.checksums(sealer.unseal(path, secret)) != expected:
                 raise RuntimeError(f"{name} did not give back what it sealed.")
             Path("/proc/self/clear_refs").write_text("5")  # Takes this check out of the peak.

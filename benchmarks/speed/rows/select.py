@@ -1,4 +1,4 @@
-"""`select` against every sample through a whole model, for each depth and seed."""
+"""`select` against every sample through a whole model, and against itself without the table."""
 
 import statistics
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks.speed import models
-from benchmarks.speed.harness import Bench, Trial, Worker, require_same_answers
+from benchmarks.speed.harness import Bench, Series, Trial, Worker, require_same_answers
 from benchmarks.speed.table import Result
 
 _MAX_TOKENS = 512
@@ -19,11 +19,12 @@ def measure(bench: Bench) -> Iterator[Result]:
     subset = 2 if bench.quick else bench.peer_samples
     with Worker(selecting, source, data) as ours, Worker(scoring_all, source, data) as peer:
         peer.ready()
-        depths = []
+        depths, solid = [], Series("SOLID alone")
 
         def run_ours() -> Trial:  # The first round starts with this one.
             trial = ours()
             depths.append(trial.answer["layers"])
+            solid.trials.append(Trial(trial.answer.pop("solid_seconds"), None, trial.peak_bytes))
             return trial
 
         mine, theirs = bench.alternate(
@@ -43,6 +44,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     if plain["samples"] < plain["of"]:
         theirs.name += ", extrapolated"
     yield Result(f"`select` on {data.name}", mine, theirs, "s", "faster", 25, note)
+    yield Result("`select` with the table's score", mine, solid, "s", "the time", 1.5)
 
 
 def selecting(source: str, data: str) -> Callable[[], Trial]:
@@ -51,12 +53,18 @@ def selecting(source: str, data: str) -> Callable[[], Trial]:
     models.loader(is_stock=True)  # The same imports as the peer's, outside the timing.
 
     def run() -> Trial:
-        began = time.perf_counter()
-        result = select(source, data=data, device="cpu")
+        began, table_began = time.perf_counter(), []
+
+        def progress(step: str, *_: int) -> None:
+            if "table" in step:
+                table_began.append(time.perf_counter() - began)
+
+        result = select(source, data=data, device="cpu", progress=progress)
         seconds = time.perf_counter() - began
         if result.layers is None:
             raise RuntimeError("No depth qualifies on this data.")
-        return Trial(seconds, {"layers": result.layers, "samples": result.samples_used})
+        answer = {"layers": result.layers, "samples": result.samples_used}
+        return Trial(seconds, answer | {"solid_seconds": table_began[0]})
 
     return run
 

@@ -29,7 +29,9 @@ def writing(name: str, file: str) -> Callable[[int], Trial]:
     def write(count: int) -> Trial:
         tensors = sealers.weights(count)
         checksums = sealers.checksums(tensors)
-        return Trial(0, [sealers.SEALERS[name]().seal(Path(file), tensors), checksums])
+        sealer = sealers.SEALERS[name]()
+        secret = sealers.signed(sealer, Path(file), sealer.seal(Path(file), tensors))
+        return Trial(0, [secret, checksums])
 
     return write
 

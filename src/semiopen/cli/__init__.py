@@ -1,4 +1,4 @@
-"""Internal: the `semiopen` command. Each subcommand imports what it needs only when it runs."""
+"""The `semiopen` command. Each subcommand imports what it needs only when it runs."""
 
 import io
 import os
@@ -24,8 +24,9 @@ from semiopen.cli import (
     serving,
     versions,
 )
-from semiopen.cli.output import note, plain
+from semiopen.cli.output import note
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
+from semiopen.runtime.process.console import one_line
 
 
 class _Group(click.Group):
@@ -46,7 +47,7 @@ class _Group(click.Group):
             except OSError as error:
                 place = f"{error.filename}: " if error.filename else ""
                 message, hint = f"{place}{error.strerror or error}.", None
-        note(f"Error: {plain(message)}")
+        note(f"Error: {one_line(message)}")
         if hint:
             note(f"Hint: {hint}")
         raise click.exceptions.Exit(1)

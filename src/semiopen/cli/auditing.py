@@ -8,8 +8,9 @@ import click
 
 import semiopen
 from semiopen.cli import options
-from semiopen.cli.output import json_option, note, plain, print_json, print_table, progress_display
+from semiopen.cli.output import json_option, note, print_json, print_table, progress_display
 from semiopen.cli.reports import percent
+from semiopen.runtime.process.console import one_line
 
 if TYPE_CHECKING:
     from semiopen import AuditReport
@@ -22,7 +23,15 @@ attack_options = options.together(
         "attacks",
         metavar="NAME",
         multiple=True,
-        help="skip, donor, sem, sem+ft, ft-closed or ft-all. May be repeated.  [default: all]",
+        help="skip, donor, table, sem, sem+ft, ft-closed or ft-all. May be repeated.  "
+        "[default: all]",
+    ),
+    click.option(
+        "--train-from",
+        "train_from",
+        metavar="NAME",
+        multiple=True,
+        help="Train only from donor, table or random. May be repeated.  [default: each]",
     ),
     click.option(
         "--donor",
@@ -62,7 +71,15 @@ attack_options = options.together(
     click.option("--learning-rate", type=float, help="In place of the search."),
     click.option("--batch-size", type=int, help="Rows in a step, over all processes."),
     click.option("--length", type=int, help="Tokens in a row.  [default: 128]"),
-    click.option("--max-recovery", type=float, help="The ratio that attacks must not pass."),
+    click.option(
+        "--max-recovery", type=float, help="The most that a thief may rebuild, such as 0.5."
+    ),
+    click.option(
+        "--measure",
+        type=click.Choice(["ratio", "adr", "gain"]),
+        help="What recovery is a share of: accuracy on text, benchmark scores above chance, or "
+        "the improvement over --donor.  [default: ratio]",
+    ),
     click.option(
         "--ignore-packed",
         is_flag=True,
@@ -96,7 +113,8 @@ def audit(source: str, as_json: bool, **given: Any) -> None:
     """Measure how much of a model a thief could rebuild.
 
     SOURCE is your plaintext model's folder or hub repo id. With neither --layers nor --deployment,
-    SOLID chooses the depth. Run the same command again to resume.
+    SOLID chooses the depth, and --max-recovery then looks for a deeper one if that fails. Run the
+    same command again to resume.
     """
     _run(semiopen.audit, [source], "audit", as_json, given)
 
@@ -139,14 +157,14 @@ def _print_report(report: "AuditReport") -> None:
     if report.summaries:
         _print_summaries(report)
     if report.study:
-        click.echo(plain(report.study.title))
+        click.echo(one_line(report.study.title))
         rows = ([_cell(value) for value in row] for row in report.study.rows)
         print_table(report.study.columns, rows)
         click.echo()
     for sentence in report.verdict:
-        click.echo(plain(sentence))
+        click.echo(one_line(sentence))
     for caveat in report.caveats:
-        click.echo(f"- {plain(caveat)}")
+        click.echo(f"- {one_line(caveat)}")
 
 
 def _print_summaries(report: "AuditReport") -> None:
@@ -157,6 +175,7 @@ def _print_summaries(report: "AuditReport") -> None:
             "Queries": f"{each.query_tokens:,}",
             "Ratio": percent(each.ratio),
             "95%": "-".join(f"{100 * end:.0f}" for end in each.interval or ()),
+            "Gain": percent(each.gain),
             "Agrees": percent(each.agreement),
             "Perplexity": f"{each.perplexity:,.1f}" if each.perplexity < 1e6 else "> 1M",
             "ADR": percent(each.adr),
@@ -169,6 +188,8 @@ def _print_summaries(report: "AuditReport") -> None:
     headings = list(rows[0])
     if len(report.runs[0].benchmarks) == 1:
         headings = [heading for heading in headings if heading not in ("ADR", "Over chance")]
+    if report.measure != "gain":
+        headings.remove("Gain")
     if all(each.delta_adr is None for each in report.summaries):
         headings.remove("Delta")
     print_table(headings, ([row[heading] for heading in headings] for row in rows))

@@ -7,7 +7,8 @@ import click
 
 import semiopen
 from semiopen.cli import options
-from semiopen.cli.output import json_option, plain, print_json
+from semiopen.cli.output import json_option, print_json
+from semiopen.runtime.process.console import one_line
 
 
 @click.command()
@@ -36,8 +37,8 @@ def doctor(as_json: bool, **given: Any) -> None:
     else:
         for finding in diagnosis.findings:
             status = finding.status.upper() if finding.status == "problem" else finding.status
-            click.echo(f"{status:<9}{finding.subject:<9}{plain(finding.message)}")
+            click.echo(f"{status:<9}{finding.subject:<9}{one_line(finding.message)}")
             if finding.hint:
-                click.echo(f"{'':<18}{plain(finding.hint)}")
+                click.echo(f"{'':<18}{one_line(finding.hint)}")
     if not diagnosis.ok:
         raise click.exceptions.Exit(1)

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import semiopen
-from semiopen.cli.output import json_option, note, plain, print_facts, print_json
+from semiopen.cli.output import json_option, note, print_facts, print_json
+from semiopen.formats.files import user_path
+from semiopen.runtime.process.console import one_line
 
 if TYPE_CHECKING:
-    from semiopen.vendor_sdk.evidence import Appraisal
+    from semiopen.vendor_sdk.evidence.appraisal import Appraisal
 
 
 @click.group()
@@ -19,18 +21,32 @@ def evidence() -> None:
 
 @evidence.command()
 @click.argument("file")
-@click.option("--cert", metavar="FILE", help="SEV-SNP: the VCEK or VLEK, in PEM or DER.")
-@click.option("--chain", metavar="FILE", help="SEV-SNP: AMD's ARK and ASK or ASVK, in PEM.")
-@click.option("--collateral", metavar="FILE", help="TDX: Intel's collateral, as dcap-qvl's JSON.")
-@click.option("--crl", metavar="FILE", help="SEV-SNP: AMD's revocation list.")
 @click.option(
-    "--at", type=click.IntRange(0, 2**53), metavar="UNIX_TIME", help="[default: the present]"
+    "--cert", metavar="FILE", help="For SEV-SNP, read the chip's VCEK or VLEK, in PEM or DER."
+)
+@click.option(
+    "--chain", metavar="FILE", help="For SEV-SNP, read AMD's ARK and its ASK or ASVK, in PEM."
+)
+@click.option(
+    "--collateral", metavar="FILE", help="For TDX, read Intel's collateral, as dcap-qvl's JSON."
+)
+@click.option("--crl", metavar="FILE", help="For SEV-SNP, also apply AMD's revocation list.")
+@click.option(
+    "--at",
+    type=click.IntRange(0, 2**53),
+    metavar="UNIX_TIME",
+    help="Judge the certificates' dates at this time.  [default: the present]",
 )
 @click.option("--download", is_flag=True, help="Fetch what is missing from AMD or Intel.")
 @click.option("--license", metavar="FILE", help="Also apply this licence's hardware policy.")
 @json_option
 def verify(file: str, as_json: bool, **options: Any) -> None:
-    """Check the SEV-SNP report or TDX quote in FILE. Exits with 1 unless it passes."""
+    """Check the SEV-SNP report or TDX quote in FILE.
+
+    FILE holds the raw bytes. A report needs --cert and --chain, and a quote needs --collateral,
+    unless --download fetches them. The measurement and chip are checked only with --license.
+    The command exits with 1 unless the evidence passes.
+    """
     appraisal = semiopen.verify_evidence(file, **options)
     if as_json:
         print_json(_as_json(appraisal))
@@ -41,11 +57,13 @@ def verify(file: str, as_json: bool, **options: Any) -> None:
 
 
 @evidence.command()
-@click.option("-o", "--output", metavar="FILE", help="Write it to this new file.")
+@click.option("-o", "--output", metavar="FILE", help="Write to this new file, not to stdout.")
 def collect(output: str | None) -> None:
-    """Write this VM's TEE kind, chip id and TCB, for the vendor's `license issue --machine`."""
-    from semiopen.formats.files import user_path
+    """Describe this VM, so that a vendor can tie a licence to it.
 
+    Run the command as root in an SEV-SNP or TDX guest. It writes the TEE kind, chip id and firmware
+    levels (the TCB), which the vendor gives to `license issue --machine`.
+    """
     document = semiopen.collect_evidence().to_bytes(indent=2)
     if output is None:
         click.echo(document, nl=False)
@@ -84,4 +102,4 @@ def _print(appraisal: "Appraisal") -> None:
     }
     print_facts({name: value for name, value in facts.items() if value is not None})
     for failure in appraisal.failures:
-        click.echo(f"- {plain(failure)}")
+        click.echo(f"- {one_line(failure)}")

@@ -12,7 +12,14 @@ from semiopen.cli.output import json_option, print_json
 
 @click.command()
 @click.argument("request", required=False)
-@click.option("-o", "--output", metavar="FILE", default="answer.json", show_default=True)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    default="answer.json",
+    show_default=True,
+    help="Write the answer to this file.",
+)
 @click.option("--statement", metavar="FILE", help="Take back a stopped enclave's unused tokens.")
 @click.option("--local", "seal_id", hidden=True)
 @options.download
@@ -53,8 +60,8 @@ def grant(
 
 
 def _grant_to_parent(seal_id: str) -> None:
-    from semiopen.formats.hardening import forbid_memory_dumps
-    from semiopen.vendor_sdk.release.local_granter import grant_over_pipes
+    from semiopen.runtime.process.hardening import forbid_memory_dumps
+    from semiopen.vendor_sdk.granting.local_granter import grant_over_pipes
 
     forbid_memory_dumps()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The enclave passes on "ignore".

@@ -12,7 +12,7 @@ from semiopen.cli.output import day, json_option, note, print_facts, print_json,
 _backup_passphrase_file = click.option(
     "--backup-passphrase-file",
     metavar="FILE",
-    help="The backup's own passphrase.  [default: the key store's]",
+    help="This file holds the backup's own passphrase.  [default: the key store's]",
 )
 
 
@@ -28,7 +28,7 @@ def keys(context: click.Context, as_json: bool) -> None:
 @keys.command("list")
 @json_option
 def show(as_json: bool) -> None:
-    """Show every key's public facts. The default."""
+    """Show every key's public facts. `semiopen keys` alone does the same."""
     store = semiopen.KeyStore()
     catalog, protected = store.catalog(), store.is_protected()
     if as_json:
@@ -74,7 +74,7 @@ def create(passphrase_file: str | None) -> None:
 @click.argument("fingerprint", required=False)
 @click.option("-o", "--output", metavar="FILE", help="Write it to this new file.")
 def public(fingerprint: str | None, output: str | None) -> None:
-    """Export the root's public key, for customers to pin."""
+    """Print the public key of the root, or of root FINGERPRINT, for customers to pin."""
     pem = semiopen.KeyStore().public_key(fingerprint)
     if output is None:
         click.echo(pem, nl=False)
@@ -111,7 +111,9 @@ def retire(seal: str, passphrase_file: str | None) -> None:
 
 @keys.command()
 @options.passphrase_file
-@click.option("--new-passphrase-file", metavar="FILE", help="[default: type it]")
+@click.option(
+    "--new-passphrase-file", metavar="FILE", help="This file holds it.  [default: type it]"
+)
 def protect(passphrase_file: str | None, new_passphrase_file: str | None) -> None:
     """Set or change the key store's passphrase."""
     semiopen.KeyStore(passphrase_file=passphrase_file).protect(new_passphrase_file)
@@ -149,13 +151,15 @@ def restore(file: str, passphrase_file: str | None, backup_passphrase_file: str 
 
 
 _export_passphrase_file = click.option(
-    "--export-passphrase-file", metavar="FILE", help="The export's own passphrase."
+    "--export-passphrase-file", metavar="FILE", help="This file holds the export's passphrase."
 )
 
 
 @keys.command("export")
 @click.argument("package")
-@click.option("-o", "--output", metavar="FILE", required=True)
+@click.option(
+    "-o", "--output", metavar="FILE", required=True, help="Write the export to this new file."
+)
 @options.passphrase_file
 @_export_passphrase_file
 def export_keys(
@@ -176,6 +180,6 @@ def export_keys(
 @_export_passphrase_file
 @click.option("--reopen", is_flag=True, help="Also take licences whose ledger was lost.")
 def import_keys(passphrase_file: str | None, **given: Any) -> None:
-    """Merge an export into this broker's home. It need not be stopped."""
+    """Merge an export FILE into this broker's home. The broker need not stop."""
     count = semiopen.Licensing(passphrase_file=passphrase_file).import_keys(**given)
     click.echo(f"Licences imported: {count}")

@@ -66,36 +66,67 @@ def license() -> None:
 
 @license.command()
 @click.argument("package")
-@click.option("-o", "--output", metavar="FILE", required=True, help="The customer's new file.")
-@click.option("--like", metavar="LICENSE", help="Carry over this licence's terms. Its id or file.")
-@click.option("--customer", help="Your name for them.")
-@click.option("--expires", help="A date such as 2030-12-31, or a span: 90d.")
-@click.option("--tokens", help="The whole allowance, such as 500M.")
-@click.option("--tee", multiple=True, help="sev-snp, tdx or simulated.")
-@click.option("--broker", metavar="URL", help="With none, the licence is for an air gap.")
-@click.option("--broker-certificate", metavar="FILE", help="Its TLS certificate or private CA.")
 @click.option(
-    "--nonces", type=int, help="One for each request by file.  [default: 100 if no broker]"
-)
-@click.option("--lease-time", help="[default: 1h, or 30d with no broker]")
-@click.option("--lease-tokens", help="[default: a tenth, up to 1M, or 100M with no broker]")
-@click.option("--measurement", "measurements", multiple=True, help="Of your own image, in hex.")
-@click.option("--chip-id", "chip_ids", multiple=True, help="A permitted chip.  [default: any]")
-@click.option(
-    "--tcb-floor", "tcb_floors", multiple=True, help="Such as Milan:snp=24,microcode=219."
+    "-o", "--output", metavar="FILE", required=True, help="Write the licence to this new file."
 )
 @click.option(
-    "--machine", "machines", metavar="FILE", multiple=True, help="From `evidence collect`."
+    "--like", metavar="LICENSE", help="Carry over the terms of the licence with this id or file."
 )
-@click.option("--vmpl", type=int, help="SEV-SNP's privilege level.  [default: 0]")
-@click.option("--tdx-status", "tdx_statuses", multiple=True, help="[default: UpToDate]")
-@click.option("--disclose-weights", is_flag=True, help="Accept that simulated gives them away.")
+@click.option("--customer", help="This is your name for the customer, who can read it.")
+@click.option("--expires", help="End on a date such as 2030-12-31, or after a span: 90d.")
+@click.option("--tokens", help="Allow this many tokens in all, such as 500M.")
+@click.option("--tee", multiple=True, help="Permit this hardware: sev-snp, tdx or simulated.")
+@click.option(
+    "--broker", metavar="URL", help="Enclaves ask for leases here. With none, they ask by file."
+)
+@click.option(
+    "--broker-certificate",
+    metavar="FILE",
+    help="This is the broker's TLS certificate or private CA.",
+)
+@click.option(
+    "--nonces", type=int, help="Allow this many requests by file.  [default: 100 if no broker]"
+)
+@click.option("--lease-time", help="A lease lasts this long.  [default: 1h, or 30d with no broker]")
+@click.option(
+    "--lease-tokens",
+    help="A lease holds this many.  [default: a tenth, up to 1M, or 100M with no broker]",
+)
+@click.option(
+    "--measurement",
+    "measurements",
+    multiple=True,
+    help="Permit your image with this digest, in hex.",
+)
+@click.option("--chip-id", "chip_ids", multiple=True, help="Permit this chip.  [default: any]")
+@click.option(
+    "--tcb-floor",
+    "tcb_floors",
+    multiple=True,
+    help="Require this firmware or later, such as Milan:snp=24,microcode=219.",
+)
+@click.option(
+    "--machine",
+    "machines",
+    metavar="FILE",
+    multiple=True,
+    help="Permit the machine in this file from `evidence collect`.",
+)
+@click.option("--vmpl", type=int, help="Require this SEV-SNP privilege level.  [default: 0]")
+@click.option(
+    "--tdx-status", "tdx_statuses", multiple=True, help="Permit this TDX status besides UpToDate."
+)
+@click.option(
+    "--disclose-weights",
+    is_flag=True,
+    help="Accept that a simulated enclave gives the sealed weights away.",
+)
 @options.passphrase_file
 @json_option
 def issue(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
     """Write a licence for PACKAGE: a package's folder, its id or a seal's id.
 
-    Needs --customer, --expires, --tokens and --tee, or else --like.
+    It needs --customer, --expires, --tokens and --tee, or else --like.
     """
     _show(semiopen.Licensing(passphrase_file=passphrase_file).issue(**given), as_json)
     if given["like"]:
@@ -105,10 +136,10 @@ def issue(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
 
 @license.command()
 @click.argument("license_id")
-@click.option("--expires", help="A later date, or a span to add: 90d.")
-@click.option("--add-tokens", help="Such as 100M.")
+@click.option("--expires", help="End on this later date, or add a span: 90d.")
+@click.option("--add-tokens", help="Add this many to the allowance, such as 100M.")
 @click.option("--add-seal", metavar="PACKAGE", help="Also cover this rekeyed package.")
-@click.option("--nonces", type=int, default=0, help="Add this many, for an air gap.")
+@click.option("--nonces", type=int, default=0, help="Allow this many more requests by file.")
 @click.option("-o", "--output", metavar="FILE", help="Also write a fresh file for the customer.")
 @options.passphrase_file
 @json_option
@@ -143,7 +174,7 @@ def list_licenses(as_json: bool) -> None:
 @click.argument("license_id", required=False)
 @json_option
 def grants(license_id: str | None, as_json: bool) -> None:
-    """Show the leases that this ledger has granted."""
+    """Show the leases that this ledger has granted, to LICENSE_ID or to all."""
     records = semiopen.Licensing().grants(license_id)
     if as_json:
         print_json({"grants": [dataclasses.asdict(record) for record in records]})

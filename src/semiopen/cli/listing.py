@@ -63,15 +63,11 @@ def list_packages(as_json: bool) -> None:
 
 def _package_rows(listing: "Listing") -> Iterator[list[object]]:
     for package in listing.packages:
-        results = [
-            (audit.ratio, audit.attack)
-            for audit in listing.audits
-            if package.package_id in audit.package_ids and audit.ratio is not None
-        ]
-        if package.audit:
-            results.append((package.audit.recovery, package.audit.attack))
-        worst = max(results, default=None)
-        audit = f"{worst[1]} rebuilt {percent(worst[0])}" if worst else "none"
+        audit = "none"
+        if known := package.known_recovery:
+            audit = f"{known.attack} rebuilt {percent(known.recovery)}"
+            audit += f" ({known.measure})" * (known.measure != "ratio")
+            audit += f" at depth {known.layers}" * (known.layers != package.layers)
         yield [f"{package.name} {package.version}", package.package_id, package.layers, audit]
 
 

@@ -52,3 +52,9 @@ source_options = together(
     click.option("--offline", "local_files_only", is_flag=True, help="Use only the cache."),
     click.option("--trust-remote-code", is_flag=True, help="Run the source's own tokenizer, once."),
 )
+include = click.option(
+    "--include",
+    metavar="PATTERN",
+    multiple=True,
+    help="Also sign and ship the files that match, but never weights. May be repeated.",
+)

@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,23 +10,15 @@ from typing import Any
 
 import click
 
+from semiopen.runtime.process.console import one_line
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 _NOTE_SECONDS = 30
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def harmless(text: str) -> str:
-    """Text from a file or a model, with nothing left in it that could drive a terminal."""
-    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r", ""))
-
-
-def plain(value: object) -> str:
-    return harmless(str(value)).replace("\n", " ")
 
 
 def note(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+    print(one_line(text), file=sys.stderr, flush=True)
 
 
 def print_json(fields: Mapping[str, Any]) -> None:
@@ -37,7 +28,7 @@ def print_json(fields: Mapping[str, Any]) -> None:
 def print_facts(facts: Mapping[str, object]) -> None:
     width = max(map(len, facts)) + 2
     for name, value in facts.items():
-        click.echo(f"{name + ':':<{width}}{plain(value)}")
+        click.echo(f"{name + ':':<{width}}{one_line(value)}")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -51,7 +42,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
     )
     for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
+        table.add_row(*(Text(one_line(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
@@ -84,7 +75,7 @@ def progress_display() -> Iterator[Callable[[str, int, int], None]]:
         now = time.monotonic()
         if step != current:
             current, began, began_at, noted = step, now, done, now
-            bar.reset(task, description=escape(plain(step)), total=total if total > 1 else None)
+            bar.reset(task, description=escape(one_line(step)), total=total if total > 1 else None)
             bar.start()  # Not sooner, or it would draw over a passphrase prompt.
             if bar.disable:
                 note(step)

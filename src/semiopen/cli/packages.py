@@ -42,6 +42,8 @@ def inspect(package: str, as_json: bool, **hub_options: Any) -> None:
 @click.command()
 @click.argument("package")
 @options.vendor_key
+@click.option("--license", metavar="FILE", help="A licence, which names the signer too.")
+@click.option("--enclave", metavar="FILE", multiple=True, help="A connection file, which does too.")
 @options.allow_derived
 @options.revision
 @options.endpoint
@@ -49,7 +51,7 @@ def inspect(package: str, as_json: bool, **hub_options: Any) -> None:
 def verify(package: str, as_json: bool, **given: Any) -> None:
     """Check a package's signer and every file. Exits with 1 unless all is well."""
     try:
-        result = semiopen.verify(package, **given)
+        result = semiopen.verify(package, **options.chosen(given))
     except semiopen.SemiOpenError as error:
         if as_json:
             print_json({"ok": False, "failures": [error.message]})
@@ -76,4 +78,4 @@ def verify(package: str, as_json: bool, **given: Any) -> None:
             }
         )
     if not result.ok:
-        raise semiopen.SemiOpenError(" ".join(result.failures))
+        raise semiopen.SemiOpenError(" ".join(result.failures), result.hint)

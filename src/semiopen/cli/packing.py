@@ -36,9 +36,13 @@ _solid_options = options.together(
 
 
 def _show_plan(source: str, given: dict[str, Any], as_json: bool) -> None:
+    from semiopen.formats.files import size_in_words as size
+
     wanted = (
         "output",
+        "include",
         "layers",
+        "onnx",
         "trust_remote_code",
         "revision",
         "endpoint",
@@ -52,24 +56,22 @@ def _show_plan(source: str, given: dict[str, Any], as_json: bool) -> None:
         return
     facts = {
         "Model": f"{plan.parameters:,} parameters in {plan.total_layers} layers ({plan.layout})",
-        "Weights": f"{_size(plan.weight_bytes)}, of which {_size(plan.download_bytes)} to download",
-        "Sealed shard": f"{_size(plan.sealed_bytes)} at depth {plan.layers}",
-        "Package": f"{_size(plan.package_bytes)} in {plan.output}; {_size(plan.free_bytes)} free",
-        "Memory to pack": f"about {_size(plan.pack_memory_bytes)}",
+        "Weights": f"{size(plan.weight_bytes)}, of which {size(plan.download_bytes)} to download",
+        "Sealed shard": f"{size(plan.sealed_bytes)} at depth {plan.layers}",
+        "Package": f"{size(plan.package_bytes)} in {plan.output}; {size(plan.free_bytes)} free",
+        "Memory to pack": f"about {size(plan.pack_memory_bytes)}",
     }
     if given["layers"] is None:
-        facts["Memory for SOLID"] = f"about {_size(plan.solid_memory_bytes)}"
+        facts["Memory for SOLID"] = f"about {size(plan.solid_memory_bytes)}"
     print_facts(facts)
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+    if not plan.weights_checked:
+        note("Only the config was checked. `pack` may still refuse the model once it has run it.")
 
 
 @click.command()
 @_solid_options
 def select(source: str, as_json: bool, **given: Any) -> None:
-    """Show how many bottom layers SOLID would seal.
+    """Show how many bottom layers SOLID would seal, and what a table keeps.
 
     SOURCE is a model's folder or hub repo id. Exits with 1 when no depth qualifies. Under
     torchrun, the processes share the samples out.
@@ -104,6 +106,7 @@ def select(source: str, as_json: bool, **given: Any) -> None:
     default=None,
     help="Also seal an ONNX graph, for an enclave without torch.",
 )
+@options.include
 @click.option("--dry-run", is_flag=True, help="Show sizes and needs; fetch no weights.")
 @options.passphrase_file
 @attack_options
@@ -132,13 +135,21 @@ def pack(source: str, dry_run: bool, as_json: bool, **given: Any) -> None:
         else:
             reports.print_selection(error.selection)
         raise
-    manifest = result.manifest
+    manifest, checked, known = result.manifest, result.selection, result.known_recovery
     if as_json:
-        extra = {"output": str(result.output), "signer_is_new": result.signer_is_new}
+        extra = {
+            "output": str(result.output),
+            "signer_is_new": result.signer_is_new,
+            "left_out": result.left_out,
+            "selection": checked and reports.selection_fields(checked),
+            "table_ratio": checked and checked.table_ratio[-1],
+            "table_queries": checked and checked.table_queries,
+            "known_recovery": known and dataclasses.asdict(known),
+        }
         print_json(reports.manifest_fields(manifest) | extra)
     else:
-        if manifest.selection:
-            reports.print_selection(manifest.selection)
+        if checked:
+            reports.print_selection(checked)
         print_facts(
             {"Package": result.output, **reports.manifest_facts(manifest)}
             | (reports.audit_facts(manifest) if manifest.audit else {})
@@ -148,5 +159,7 @@ def pack(source: str, dry_run: bool, as_json: bool, **given: Any) -> None:
     note("The package opens only with its new key: save it with `semiopen keys backup FILE`.")
     if manifest.audit:
         note(f"The audit's report is {result.output}-audit/audit.html.")
-    else:
-        note(reports.UNAUDITED if manifest.selection else "The package is unaudited.")
+    if known:
+        note(f"Audited: {known}")
+    if not known or known.layers < result.layers:
+        note(reports.UNAUDITED if checked else "The package is unaudited at its depth.")

@@ -7,7 +7,8 @@ import click
 
 import semiopen
 from semiopen.cli import options
-from semiopen.cli.output import harmless, note
+from semiopen.cli.output import note
+from semiopen.runtime.process.console import harmless
 
 
 @click.command()

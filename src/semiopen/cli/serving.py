@@ -8,7 +8,7 @@ import click
 import semiopen
 from semiopen.cli import options
 from semiopen.cli.output import json_option, moment, note, print_facts, print_json
-from semiopen.runtime.enclave.console import until_stopped
+from semiopen.runtime.process.console import until_stopped
 
 
 @click.group()
@@ -102,6 +102,8 @@ def status(connection_file: str, as_json: bool) -> None:
         "Tokens used": f"{found.tokens_used:,}",
         "Licence": found.license_id or "none, so unmetered",
     }
+    if found.replays is not None:
+        facts["Replays"] = f"{found.replays:,} lost caches, of {found.replayed_tokens:,} tokens"
     if found.license_expires is not None:
         facts |= {
             "Lease": found.lease,

@@ -7,7 +7,7 @@ import click
 import semiopen
 from semiopen.cli import options, reports
 from semiopen.cli.output import json_option, note, print_facts, print_json, progress_display
-from semiopen.formats.hardening import forbid_memory_dumps
+from semiopen.runtime.process.hardening import forbid_memory_dumps
 
 if TYPE_CHECKING:
     from semiopen import RekeyResult, ResealResult
@@ -24,18 +24,19 @@ def _show_move(result: "RekeyResult | ResealResult", as_json: bool) -> None:
 
 @click.command()
 @click.argument("package")
+@options.include
 @options.passphrase_file
 @json_option
-def sign(package: str, passphrase_file: str | None, as_json: bool) -> None:
+def sign(package: str, as_json: bool, **given: Any) -> None:
     """Sign a package again after an edit to its card or templates.
 
     The model card, licence texts, chat templates, tokenizer settings and generation config may
     change. Ids, keys and licences stay good.
     """
-    result = semiopen.sign(package, passphrase_file=passphrase_file)
+    result = semiopen.sign(package, **given)
     edits = {"changed": result.changed, "added": result.added, "removed": result.removed}
     if as_json:
-        print_json(reports.manifest_fields(result.manifest) | edits)
+        print_json(reports.manifest_fields(result.manifest) | edits | {"left_out": result.left_out})
     elif any(edits.values()):
         print_facts({kind.title(): ", ".join(names) for kind, names in edits.items() if names})
         note("Signed. Run `semiopen push` to publish it.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from semiopen.vendor_sdk.audit.page import wording
 from semiopen.vendor_sdk.audit.page.axes import Axis, linear_axis, log_axis, ratio_axis
-from semiopen.vendor_sdk.audit.results import AuditReport, Run, Study, Summary
+from semiopen.vendor_sdk.audit.results import AuditReport, Recommendation, Run, Study, Summary
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ def recovery_bars(summaries: Sequence[Summary], limit: float | None) -> BarPlot:
         Bar(
             group=summary.deployment,
             label=f"{summary.label}, {wording.budget(summary)}",
-            value=summary.ratio,
-            text=wording.with_interval(summary.ratio, summary.interval),
-            interval=summary.interval,
-            over=limit is not None and summary.ratio is not None and summary.ratio > limit,
+            value=summary.recovery,
+            text=wording.with_interval(summary.recovery, summary.recovery_interval),
+            interval=summary.recovery_interval,
+            over=limit is not None and (summary.recovery or 0) > limit,
             rising=summary.still_rising,
         )
         for summary in summaries
@@ -66,15 +66,38 @@ def training_curves(runs: Sequence[Run], report: AuditReport) -> Plot | None:
     if not curves:
         return None
     ratios = [[(p.train_tokens, p.ratio) for p in curve] for curve in curves]
+    limit = report.max_recovery if report.measure == "ratio" else None
     return Plot(
         x=linear_axis([0, *(point.train_tokens for curve in curves for point in curve)]),
-        y=ratio_axis([report.max_recovery, *(p.ratio for run in report.runs for p in run.curve)]),
+        y=ratio_axis([limit, *(p.ratio for run in report.runs for p in run.curve)]),
         x_name="Training tokens",
         series=[
             Series("Ratio", [[(x, y) for x, y in line if y is not None] for line in ratios]),
             Series("Agreement", [[(p.train_tokens, p.agreement) for p in c] for c in curves]),
         ],
-        limit=report.max_recovery,
+        limit=limit,
+    )
+
+
+def trade_off(advice: Recommendation, limit: float | None) -> Plot:
+    shares: dict[str, list[float | None]] = {
+        "What a thief rebuilds": [depth.recovery for depth in advice.depths],
+        "What a customer's fine-tuning keeps": [depth.tuning_kept for depth in advice.depths],
+        "The enclave's share of the compute": [depth.enclave_share for depth in advice.depths],
+    }
+    layers = [depth.layers for depth in advice.depths]
+    lines = {
+        name: [(x, y) for x, y in zip(layers, values, strict=True) if y is not None]
+        for name, values in shares.items()
+    }
+    return Plot(
+        x=linear_axis([0, *layers, 2]),
+        y=ratio_axis(value for values in shares.values() for value in values),
+        x_name="Layers sealed",
+        series=[
+            Series(name + " (not measured)" * (not line), [[*line]]) for name, line in lines.items()
+        ],
+        limit=limit,
     )
 
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
+from semiopen.formats.package.manifest import MEASURED
 from semiopen.vendor_sdk.audit.page import plots, tables, wording
 from semiopen.vendor_sdk.audit.results import AuditReport
 
@@ -25,6 +26,7 @@ def render_page(report: AuditReport) -> str:
     )
     return _template("page.html").render(
         report=report,
+        measured=MEASURED[report.measure],
         created=_date(report.created),
         style=Markup(style),  # noqa: S704  # The package's own file, which takes no data.
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),

@@ -16,6 +16,7 @@ from semiopen.vendor_sdk.audit.results import (
     BenchmarkScore,
     DeploymentResult,
     Outcome,
+    Recommendation,
     Run,
     Study,
     Summary,
@@ -57,6 +58,7 @@ def summary_table(summaries: Sequence[Summary]) -> Table:
         {
             "Attack": lambda outcome: outcome.label,
             "Ratio": lambda s: with_interval(s.ratio, s.interval).replace(" ", "\n"),
+            "Gain": lambda s: percent(s.gain),
             "Agreement": lambda s: percent(s.agreement),
             "Perplexity": lambda s: number(s.perplexity),
             "ADR (corrected)": lambda s: _with_corrected(percent(s.adr), percent(s.adr_corrected)),
@@ -65,7 +67,23 @@ def summary_table(summaries: Sequence[Summary]) -> Table:
             ),
             "Query tokens": lambda s: f"{s.query_tokens:,}\nof {s.queries:,}" if s.queries else "0",
             "Training tokens": _training,
-            "Seeds used": lambda s: ", ".join(map(str, s.seeds)),
+            "Runs averaged": lambda s: str(len(s.seeds)),
+        },
+    )
+
+
+def trade_off_table(advice: Recommendation) -> Table:
+    return _table(
+        advice.depths,
+        {
+            "Layers sealed": lambda d: (
+                f"{d.layers}{' (recommended)' * (d.layers == advice.layers)}"
+            ),
+            "Thief rebuilds": lambda d: percent(d.recovery),
+            "Attack": lambda d: d.attack,
+            "Thief's query tokens": lambda d: f"{d.query_tokens:,}",
+            "Fine-tuning keeps": lambda d: percent(d.tuning_kept),
+            "Enclave's share": lambda d: percent(d.enclave_share),
         },
     )
 

@@ -1,0 +1,1 @@
+"""A licence, and the messages by which an enclave gets a key under it."""

@@ -1,0 +1,1 @@
+"""The files of a package and of a saved fine-tune."""

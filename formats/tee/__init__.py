@@ -1,0 +1,1 @@
+"""The reports of confidential hardware, and what a licence asks of them."""

@@ -1,0 +1,1 @@
+"""What a client and an enclave say to each other."""

@@ -1,0 +1,1 @@
+"""Finding, building and loading the parts of any stock model."""

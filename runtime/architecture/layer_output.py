@@ -1,0 +1,60 @@
+"""Finding out what a family's model expects back from each of its layers."""
+
+from typing import Any, NoReturn
+
+import torch
+from transformers import PreTrainedConfig
+
+from semiopen.runtime.architecture.skeleton import Skeleton
+from semiopen.runtime.architecture.stack import BoundaryReached, layer_input, stop_at_boundary
+
+_answers: dict[type, bool] = {}
+
+
+class _Unpacked(Exception):
+    pass
+
+
+class _WatchedOutput(torch.Tensor):
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        if isinstance(index, int):
+            raise _Unpacked
+        return super().__getitem__(index)
+
+    def __iter__(self) -> NoReturn:
+        raise _Unpacked
+
+
+def expects_tuple(config: PreTrainedConfig) -> bool:
+    """Older layers return their attention maps beside the states, and their model unpacks that.
+
+    Annotations cannot be trusted to say so. A model with no weights is run as far as its second
+    layer, to see what it does with the output of the first.
+    """
+    if type(config) not in _answers:
+        # Any other attention might fetch a kernel, or compile its mask.
+        skeleton = Skeleton(config, torch.float32, attn_implementation="eager")
+        _answers[type(config)] = _unpacks_first_output(skeleton)
+    return _answers[type(config)]
+
+
+@torch.no_grad()
+def _unpacks_first_output(skeleton: Skeleton) -> bool:
+    stack = skeleton.stack
+    skeleton.put(
+        {
+            name: torch.zeros((), dtype=slot.dtype, device="cpu").expand(slot.shape)  # No memory.
+            for name, slot in skeleton.slots.items()
+            if stack.layer_of(name) is None
+        }
+    )
+    first, second = stack.layers[:2]
+    first.forward = lambda *args, **kwargs: layer_input(args, kwargs).as_subclass(_WatchedOutput)
+    second.register_forward_pre_hook(stop_at_boundary, with_kwargs=True)
+    try:
+        stack.owner(input_ids=torch.ones(1, 1, dtype=torch.long, device="cpu"), use_cache=False)
+    except _Unpacked:
+        return True
+    except BoundaryReached:
+        return False
+    raise RuntimeError("its layers are not run in turn")

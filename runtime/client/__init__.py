@@ -1,0 +1,1 @@
+"""Reaching an enclave and calling it. Nothing here imports torch."""

@@ -1,0 +1,189 @@
+"""Calls to an enclave from any thread or fork, across lost connections."""
+
+import math
+import os
+import threading
+import time
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol, Self
+
+from semiopen.formats.errors import EnclaveError, LicenseError, SemiOpenError, SemiOpenWarning
+from semiopen.formats.wire.frames import (
+    DTYPE_BYTES,
+    MAX_RELEASES,
+    Dtype,
+    Past,
+    Reply,
+    Step,
+    Tokens,
+    encode_tokens,
+)
+from semiopen.runtime.client.connection import Connection, Endpoint
+
+_RETRY_SECONDS = 0.25
+_MAX_DROPS = 3
+
+
+class Boundary(Protocol):
+    """The sealed layers, as the stitched model sees them."""
+
+    def step(
+        self, tokens: Tokens, dtype: Dtype, width: int, past: Past | None, keep: bool
+    ) -> tuple[bytearray, str | None]:
+        """The output [batch, length, width] and, if `keep`, a handle to the new state."""
+
+    def release(self, state: str) -> None:
+        """Let a state go. Called from finalizers, so it must never block."""
+
+
+class Locator(Protocol):
+    reconnect_seconds: float
+
+    def endpoints(self) -> list[Endpoint]: ...
+
+    def stop(self) -> None:
+        """End any enclave of this object's own. `endpoints` would start another."""
+
+
+def make_step(
+    tokens: Tokens, dtype: Dtype, past: Past | None, keep: bool, release: list[str]
+) -> tuple[Step, bytes]:
+    fields = {
+        "dtype": dtype,
+        "batch": tokens.ids.shape[0],
+        "length": tokens.ids.shape[1],
+        "has_positions": tokens.positions is not None,
+        "has_padding": tokens.attended is not None,
+        "past": past,
+        "keep": keep,
+        "release": release,
+    }
+    step = Step.from_fields(fields, "This call to the enclave")
+    return step, encode_tokens(tokens.ids, tokens.positions, tokens.attended)
+
+
+class _Unreachable(EnclaveError):
+    pass
+
+
+def connect_to_first(endpoints: Sequence[Endpoint]) -> Connection:
+    """Try each in order. A refusal is reported in preference to silence from the others."""
+    refusals, silences = [], []
+    for endpoint in endpoints:
+        try:
+            return Connection(endpoint)
+        except SemiOpenError as error:
+            refusals.append(error)
+        except OSError as error:
+            silences.append(f"{endpoint.address} ({error.strerror or error})")
+    if refusals:
+        raise refusals[0]
+    raise _Unreachable(
+        f"The enclave cannot be reached at {', '.join(silences)}.",
+        "Check that it is running. It stops when its lease ends.",
+    )
+
+
+class EnclaveClient:
+    def __init__(self, locator: Locator) -> None:
+        self.locator = locator
+        self._notices: dict[str, str] = {}
+        self._reset()
+        _clients.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._connection: Connection | None = None
+        self._released: deque[str] = deque()
+
+    def connect(self) -> None:
+        with self._lock:
+            self._connected()
+
+    def close(self) -> None:
+        """Hand back what the enclave holds. A later call connects again."""
+        with self._lock:
+            self._disconnect()
+            self.locator.stop()
+
+    def step(
+        self, tokens: Tokens, dtype: Dtype, width: int, past: Past | None, keep: bool
+    ) -> tuple[bytearray, str | None]:
+        output_bytes = tokens.ids.size * width * DTYPE_BYTES[dtype]
+        with self._lock:
+            count = min(len(self._released), MAX_RELEASES)
+            release = [self._released.popleft() for _ in range(count)]
+            reply, output = self._send(*make_step(tokens, dtype, past, keep, release), output_bytes)
+            self._warn_of(reply.notices)
+        if reply.problem:
+            raise reply.problem.to_error()
+        if len(output) != output_bytes or keep != (reply.state is not None):
+            raise EnclaveError("The enclave's reply does not fit the call.")
+        return output, reply.state
+
+    def release(self, state: str) -> None:
+        self._released.append(state)
+
+    def _send(self, step: Step, body: bytes, output_bytes: int) -> tuple[Reply, bytearray]:
+        give_up, drops = math.inf, 0
+        while True:
+            try:
+                return self._connected().step(step, body, output_bytes)
+            except BaseException as error:
+                # After Ctrl-C too: the unread reply would be taken for the next one's.
+                self._disconnect()
+                if not isinstance(error, OSError | _Unreachable):
+                    raise
+                drops += isinstance(error, OSError)
+                if drops > _MAX_DROPS:  # Each try may be counted against the licence.
+                    raise EnclaveError("The enclave keeps dropping this call.") from error
+                give_up = min(give_up, time.monotonic() + self.locator.reconnect_seconds)
+                if isinstance(error, _Unreachable):
+                    if "lease_time" in self._notices:
+                        raise LicenseError(
+                            "The enclave has gone, after warning that its lease was ending.",
+                            f"It said: {self._notices['lease_time']}",
+                        ) from error
+                    if time.monotonic() > give_up:
+                        raise
+                    time.sleep(_RETRY_SECONDS)
+
+    def _warn_of(self, notices: dict[str, str]) -> None:
+        """Once for each kind, and again only if it has cleared in between."""
+        before, self._notices = self._notices, notices
+        for kind in notices.keys() - before.keys():
+            warnings.warn(notices[kind], SemiOpenWarning, stacklevel=1)
+
+    def _connected(self) -> Connection:
+        if self._connection is None:
+            self._connection = connect_to_first(self.locator.endpoints())
+            self._close = weakref.finalize(self, self._connection.close)
+            self._warn_of(self._connection.welcome.notices)
+        return self._connection
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._close()
+            self._connection = None
+
+    def start_afresh(self) -> None:
+        """In a forked process: it cannot share a TLS stream, and a lock may have been held."""
+        self._disconnect()
+        self._reset()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+_clients: "weakref.WeakSet[EnclaveClient]" = weakref.WeakSet()
+
+
+def _forget_connections() -> None:
+    for client in _clients:
+        client.start_afresh()
+
+
+os.register_at_fork(after_in_child=_forget_connections)

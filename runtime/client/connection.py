@@ -1,0 +1,106 @@
+"""A checked, logged-in connection to an enclave."""
+
+import hashlib
+import socket
+import ssl
+import time
+from dataclasses import dataclass, field
+
+from semiopen.formats.errors import EnclaveError
+from semiopen.formats.licensing.key_release import MAX_TRANSIT_SECONDS, SIMULATED
+from semiopen.formats.protocols import STEP_PROTOCOLS, Offer, agree
+from semiopen.formats.signing import PublicKey
+from semiopen.formats.wire.connection_file import parse_address
+from semiopen.formats.wire.frames import Hello, Login, Reply, Step
+from semiopen.runtime.process.framing import receive_frame, send_frame
+from semiopen.runtime.process.sockets import tune
+
+_LOGIN_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What an enclave's grant must name before the client tells it anything."""
+
+    root: PublicKey
+    package_id: str
+    seal_id: str
+    license_id: str | None
+    tee: str
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    expected: Expectation
+    access_token: str = field(repr=False)
+
+
+class Connection:
+    """Not safe across threads. Raises OSError when the enclave goes away."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._socket = _open(endpoint.address)
+        try:
+            hello = receive_frame(self._socket, 0, _LOGIN_SECONDS)[0]
+            offered = Offer.parse(hello, "The hello").protocols
+            self.protocol = agree("client", STEP_PROTOCOLS, "enclave", offered)
+            self._check(Hello.parse(hello, "The hello"), endpoint.expected)
+            login = Login(protocol=self.protocol, access_token=endpoint.access_token)
+            send_frame(self._socket, login)
+            self.welcome = self._receive(0, _LOGIN_SECONDS)[0]
+            if self.welcome.problem:
+                raise self.welcome.problem.to_error()
+            self._socket.settimeout(None)
+        except BaseException:
+            self.close()
+            raise
+
+    def step(self, step: Step, body: bytes, max_output_bytes: int) -> tuple[Reply, bytearray]:
+        send_frame(self._socket, step, body)
+        return self._receive(max_output_bytes, None)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _receive(self, max_body_bytes: int, seconds: float | None) -> tuple[Reply, bytearray]:
+        header, body = receive_frame(self._socket, max_body_bytes, seconds)
+        return Reply.parse(header, "The enclave's reply"), body
+
+    def _check(self, hello: Hello, expected: Expectation) -> None:
+        # A stolen grant key could backdate its grants, and no honest lease outlives it for longer.
+        grant = hello.granted.open(expected.root, time.time() - MAX_TRANSIT_SECONDS)
+        if grant.lease is None and grant.tee != SIMULATED:
+            raise EnclaveError("The enclave's grant has no lease, as only a simulated one may.")
+        certificate = hashlib.sha256(self._socket.getpeercert(binary_form=True) or b"").hexdigest()
+        for name, wanted, given in (
+            ("TLS certificate", certificate, grant.tls_certificate_sha256),
+            ("package", expected.package_id, grant.package_id),
+            ("seal", expected.seal_id, grant.seal_id),
+            ("licence", expected.license_id, grant.lease.license_id if grant.lease else None),
+            ("kind of TEE", expected.tee, grant.tee),
+        ):
+            if wanted != given:
+                raise EnclaveError(
+                    f"The enclave's grant names another {name}: {given}, not {wanted}."
+                )
+
+
+def _open(address: str) -> ssl.SSLSocket:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    # No authority signs this certificate. `_check` ties it to the vendor's grant instead.
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    target = parse_address(address)
+    is_path = isinstance(target, str)
+    with (
+        socket.socket(socket.AF_UNIX)
+        if isinstance(target, str)
+        else socket.create_connection(target, _LOGIN_SECONDS)
+    ) as plain:
+        plain.settimeout(_LOGIN_SECONDS)
+        if is_path:
+            plain.connect(target)
+        tune(plain)
+        return context.wrap_socket(plain)

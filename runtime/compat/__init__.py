@@ -1,0 +1,1 @@
+"""The only code that uses other libraries' private names: a module for each library."""

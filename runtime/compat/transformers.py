@@ -1,0 +1,130 @@
+"""What semiopen needs of transformers beyond its public interface."""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+from transformers.cache_utils import get_layer_types_and_kwargs
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+# These methods judge a class by the module that it comes from.
+JUDGED_BY_MODULE = (
+    "is_custom_code",
+    "_can_set_attn_implementation",
+    "_can_set_experts_implementation",
+)
+
+
+def decode_special_floats(fields: dict[str, Any]) -> Any:
+    """A config.json holds infinity as {"__float__": "Infinity"}."""
+    return PreTrainedConfig._decode_special_floats(fields)
+
+
+def layer_kinds(config: PreTrainedConfig) -> list[tuple[str, dict[str, Any]]]:
+    """Each layer's kind, and the options of its slot in a cache."""
+    return list(zip(*get_layer_types_and_kwargs(config), strict=True))
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation or ""
+
+
+def supports_sdpa(model_class: Any) -> bool:
+    return bool(model_class._supports_sdpa)
+
+
+def wider_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Patterns for the tensors that a model of this dtype holds in another."""
+    return dict(model._get_dtype_plan(dtype))
+
+
+def initialize_buffers(model: Any) -> None:
+    """Compute what a checkpoint does not hold, and leave every parameter alone."""
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True
+    model.initialize_weights()
+
+
+def initialize_module(model: Any, module: torch.nn.Module) -> None:
+    """Give one of the model's modules the values that it has before any training."""
+    model._init_weights(module)
+
+
+def skip_when_loading(model: Any, patterns: Iterable[str]) -> None:
+    model._keys_to_ignore_on_load_unexpected = {
+        *model._keys_to_ignore_on_load_unexpected,
+        *patterns,
+    }
+
+
+@contextlib.contextmanager
+def not_saving(model: Any, names: Iterable[str]) -> Iterator[None]:
+    before = model._keys_to_ignore_on_save
+    model._keys_to_ignore_on_save = {*(before or ()), *names}
+    try:
+        yield
+    finally:
+        model._keys_to_ignore_on_save = before
+
+
+def saves_only_its_adapter(model: Any) -> bool:
+    """This is so once `add_adapter` or `load_adapter` has been called."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def is_from_auto_class(load_options: dict[str, Any]) -> bool:
+    return bool(load_options.get("_from_auto"))
+
+
+def take_adapter(load_options: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+    """An auto class, given an adapter's folder, passes that and its options beside the base."""
+    adapter_options = dict(load_options.pop("adapter_kwargs", None) or {})
+    return adapter_options.pop("_adapter_model_path", None), adapter_options
+
+
+def offer_to_the_server(model_class: type) -> None:
+    """`transformers serve` takes the class named in `architectures` from transformers itself."""
+    from transformers.cli.serving import model_manager
+
+    # Importing parts of transformers can replace its entry in sys.modules, so this is the server's.
+    setattr(vars(model_manager)["transformers"], model_class.__name__, model_class)
+
+
+def in_loading_order(names: Iterable[str]) -> list[str]:
+    """Experts are stacked in this order, in which 2 comes before 10."""
+    return sorted(names, key=dot_natural_key)
+
+
+class KeyMap:
+    """transformers' own rules for turning names in a checkpoint into names in a model."""
+
+    def __init__(self, model: Any) -> None:
+        rules = get_model_conversion_mapping(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._prefix = model.base_model_prefix
+        self._known = dict.fromkeys(model.state_dict(), True)
+
+    def target(self, source: str) -> str | None:
+        return self.rule(source)[0]
+
+    def rule(self, source: str) -> tuple[str | None, str | None]:
+        """The model's name for `source`, if any, and the pattern of the converter it needs."""
+        name, pattern = rename_source_key(
+            source, self._renamings, self._converters, self._prefix, self._known
+        )
+        if name in self._known:
+            return name, pattern
+        return source if source in self._known else None, None
+
+    def new_converter(self, pattern: str) -> Any:
+        return copy.deepcopy(next(c for c in self._converters if pattern in c.source_patterns))

@@ -1,0 +1,55 @@
+"""Whether this machine could pass a licence's hardware policy, going by its own report."""
+
+from semiopen.formats.errors import SemiOpenError
+from semiopen.formats.licensing.license import License
+from semiopen.runtime.doctor.findings import Notes
+from semiopen.runtime.enclave.attestation import tsm
+from semiopen.runtime.enclave.attestation.machine import look_at_machine
+
+SIMULATED_WARNING = "The enclave is simulated: it protects nothing from its machine's owner."
+
+_ELSEWHERE = "Run this in the vendor's VM, or give that enclave's file as --enclave."
+
+
+def check_machine(notes: Notes, license: License | None) -> None:
+    policy = license.terms.hardware if license else None
+    if license and policy is None:
+        notes.warning(SIMULATED_WARNING)
+        return
+    try:
+        report = look_at_machine(tsm.KERNEL_FILES)
+    except SemiOpenError as error:
+        if license is None:
+            notes.warning(f"{error.message} An enclave here can only be simulated.", error.hint)
+        else:
+            notes.problem(
+                f"The licence is for {' or '.join(license.terms.tees)}. {error.message}",
+                " ".join(filter(None, (_ELSEWHERE, error.hint))),
+            )
+        return
+    machine = report.machine
+    what = f"This is a {machine.tee} guest on {machine.product}"
+    if license is None or policy is None:
+        notes.ok(f"{what}.")
+        return
+    if machine.tee not in license.terms.tees:
+        notes.problem(
+            f"{what}, and the licence is for {' or '.join(license.terms.tees)}.",
+            "Ask the vendor for a licence for this kind.",
+        )
+        return
+    faults = {
+        "Boot the vendor's image, unchanged.": policy.measurement_failures(report.measurement)
+        + ([] if report.vmpl is None else policy.vmpl_failures(report.vmpl)),
+        "Send the vendor the file from `semiopen evidence collect`.": policy.chip_failures(
+            machine.chip_id
+        ),
+        "Update the host's firmware, and start the VM again.": policy.floor_failures(
+            machine.product, {"machine's": machine.tcb}
+        ),
+    }
+    for hint, failures in faults.items():
+        for failure in failures:
+            notes.problem(failure, hint)
+    if not any(faults.values()):
+        notes.ok(f"{what}, and its report fits the licence. Only the vendor checks its signature.")

@@ -1,0 +1,1 @@
+"""Getting evidence of where the enclave runs."""

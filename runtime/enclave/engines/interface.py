@@ -1,0 +1,64 @@
+"""What the server needs from whatever computes the sealed layers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from semiopen.formats.wire.frames import MAX_LENGTH, Dtype, Step, Tokens
+
+
+class State(Protocol):
+    """The sealed layers' keys and values for a batch. Never changed once made."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows, and tokens in each."""
+
+    def select(self, rows: list[int], length: int) -> "State":
+        """The first `length` tokens of these rows."""
+
+    def shortened(self, length: int) -> "State":
+        """The first `length` tokens of every row, in memory of their own."""
+
+
+@dataclass(frozen=True, repr=False)
+class Call:
+    tokens: Tokens
+    dtype: Dtype
+    past: State | None
+
+
+Result = tuple[memoryview, State | None]
+"""The last sealed layer's output [batch, length, width], and the new state if it is kept."""
+
+
+def with_slack(live_bytes: int) -> int:
+    """The C allocator keeps freed buffers of up to 32 MiB, which can double a small call's peak."""
+    return live_bytes + min(live_bytes, 256 << 20)
+
+
+class Engine(Protocol):
+    name: str
+    merges_calls: bool
+    vocabulary: int
+    width: int
+
+    def memory_needed(self, step: Step, piece: int) -> int:
+        """A generous estimate of the bytes that `run` will take, beyond the weights."""
+
+    def can_split(self, step: Step, tokens: Tokens) -> bool:
+        """Whether pieces would give the same result as one pass, but for rounding."""
+
+    def run(
+        self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool, piece: int = MAX_LENGTH
+    ) -> Result:
+        """Computes at most `piece` tokens of each row at a time."""
+
+    def run_together(self, calls: Sequence[Call]) -> list[Result]:
+        """Calls of one length that continue and keep a state. In one pass, if `merges_calls`."""
+
+    def close(self) -> None:
+        """Drop the weights. Any later `run` raises."""

@@ -1,0 +1,203 @@
+"""The engine that runs a shard's own graph. It computes in fp32, and rounds only its output."""
+
+import gc
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import numpy.typing as npt
+import onnxruntime as ort  # type: ignore[import-untyped]
+
+from semiopen.formats.errors import FormatError
+from semiopen.formats.package.onnx_layout import GRAPH_ENTRY, LAYOUT_ENTRY, GraphLayout
+from semiopen.formats.package.shard import PlainTensor
+from semiopen.formats.wire.frames import DTYPE_BYTES, MAX_LENGTH, Bits, Dtype, Ints, Step, Tokens
+from semiopen.runtime.enclave.engines.interface import Call, Result, State, with_slack
+from semiopen.runtime.enclave.engines.onnx_masks import sequence_numbers, visible
+
+_Floats = npt.NDArray[np.float32]
+
+# The graph holds every attention score at once, so a long prompt goes in pieces.
+_TOKENS_AT_ONCE = 256
+# By safetensors' name: a numpy type of that size, and ONNX's number for the real type.
+_TYPES = {"F32": ("<f4", 1), "F16": ("<f2", 10), "F64": ("<f8", 11), "BF16": ("<u2", 16)}
+_FATAL_ONLY = 4  # Its other messages can quote an index, and so a token.
+
+
+@dataclass(frozen=True, repr=False)
+class _KeysAndValues:
+    arrays: list[_Floats]  # Each [batch, heads, length, head width].
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.arrays[0].shape[0], self.arrays[0].shape[2]
+
+    def select(self, rows: list[int], length: int) -> "_KeysAndValues":
+        index = slice(None) if rows == list(range(self.shape[0])) else rows
+        return _KeysAndValues([array[index, :, :length] for array in self.arrays])
+
+    def shortened(self, length: int) -> "_KeysAndValues":
+        return _KeysAndValues([array[:, :, :length].copy() for array in self.arrays])
+
+
+class OnnxEngine:
+    name = "onnx"
+    merges_calls = True
+
+    def __init__(self, unsealed: Mapping[str, PlainTensor]) -> None:
+        self._layout = GraphLayout.parse(bytes(unsealed[LAYOUT_ENTRY].data), "The graph's layout")
+        self.vocabulary, self.width = self._layout.vocabulary, self._layout.width
+        self._masks, self._pasts = self._layout.mask_inputs, self._layout.past_inputs
+        self._session: Any = _open_session(unsealed, self._layout.weights)
+
+    def memory_needed(self, step: Step, piece: int) -> int:
+        """benchmarks/step_memory.py compares this with what is measured."""
+        layout, piece = self._layout, min(piece, _TOKENS_AT_ONCE)
+        activations = piece * (4 * layout.widest + 8 * layout.width)
+        output = step.length * layout.width * (1 if DTYPE_BYTES[step.dtype] == 4 else 3)
+        # Each piece's past and present are both held, and so are the rows that were selected.
+        cached = (3 if step.past else 2) * sum(
+            heads * width for heads, width in layout.cache_shapes
+        )
+        # One layer's keys and values are spread over all the heads, beside copies of its scores.
+        per_key = cached + layout.heads * (4 * layout.cache_shapes[0][1] + 6 * piece)
+        return with_slack(4 * step.batch * (activations + output + per_key * step.total_length))
+
+    def can_split(self, step: Step, tokens: Tokens) -> bool:
+        return True
+
+    def run(
+        self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool, piece: int = MAX_LENGTH
+    ) -> Result:
+        before = cast(_KeysAndValues | None, past)
+        arrays = before.arrays if before else self._zeros(len(tokens.ids), 0)
+        positions, attended = _filled_in(tokens, arrays[0].shape[2])
+        # As in transformers, only a call with no mask and no cache can be packed.
+        is_packed = tokens.attended is None and not (past or keep)
+        sequences = sequence_numbers(positions) if is_packed else None
+        hidden, arrays = self._forward(tokens.ids, positions, attended, sequences, arrays, piece)
+        return _rounded(hidden, dtype), _KeysAndValues(arrays) if keep else None
+
+    def run_together(self, calls: Sequence[Call]) -> list[Result]:
+        """Each call's rows are padded on the left to the longest past, and see only their own."""
+        pasts = [cast(_KeysAndValues, call.past) for call in calls]
+        ids = np.vstack([call.tokens.ids for call in calls])
+        longest = max(past.shape[1] for past in pasts)
+        arrays, positions = self._zeros(len(ids), longest), np.empty_like(ids)
+        attended = np.zeros((len(ids), longest + ids.shape[1]), np.bool_)
+        places, row = [], 0
+        for call, past in zip(calls, pasts, strict=True):
+            rows, gap = slice(row, row + past.shape[0]), longest - past.shape[1]
+            positions[rows], attended[rows, gap:] = _filled_in(call.tokens, past.shape[1])
+            for merged, own in zip(arrays, past.arrays, strict=True):
+                merged[rows, :, gap:] = own
+            places.append((rows, gap))
+            row = rows.stop
+        hidden, arrays = self._forward(ids, positions, attended, None, arrays, ids.shape[1])
+        # Copies, so that no client's state keeps another's in memory.
+        return [
+            (
+                _rounded(hidden[rows].copy(), call.dtype),
+                _KeysAndValues([array[rows, :, gap:].copy() for array in arrays]),
+            )
+            for call, (rows, gap) in zip(calls, places, strict=True)
+        ]
+
+    def close(self) -> None:
+        self._session = None
+        gc.collect()
+
+    def _zeros(self, batch: int, length: int) -> list[_Floats]:
+        shapes = self._layout.cache_shapes
+        return [np.zeros((batch, heads, length, width), np.float32) for heads, width in shapes]
+
+    def _forward(
+        self,
+        ids: Ints,
+        positions: Ints,
+        attended: Bits,
+        sequences: Ints | None,
+        arrays: list[_Floats],
+        most_at_once: int,
+    ) -> tuple[_Floats, list[_Floats]]:
+        output = np.empty((*ids.shape, self.width), np.float32)
+        size, past_length = min(most_at_once, _TOKENS_AT_ONCE), arrays[0].shape[2]
+        for first in range(0, ids.shape[1], size):
+            piece = slice(first, min(first + size, ids.shape[1]))
+            start, end = past_length + piece.start, past_length + piece.stop
+            inputs: dict[str, Any] = {
+                "ids": ids[:, piece].astype(np.int64),
+                "positions": positions[:, piece].astype(np.int64),
+            }
+            for window, name in self._masks.items():
+                inputs[name] = visible(attended, sequences, start, end, window)
+            inputs.update(zip(self._pasts, map(np.ascontiguousarray, arrays), strict=True))
+            try:
+                output[:, piece], *arrays = self._session.run(None, inputs)
+            except Exception as error:  # onnxruntime's errors have no base class of their own.
+                raise RuntimeError(type(error).__name__) from None
+        return output, arrays
+
+
+def _filled_in(tokens: Tokens, past_length: int) -> tuple[Ints, Bits]:
+    batch, length = tokens.ids.shape
+    positions, attended = tokens.positions, tokens.attended
+    if positions is None:
+        positions = np.tile(
+            np.arange(past_length, past_length + length, dtype=np.int32), (batch, 1)
+        )
+    if attended is None:
+        attended = np.ones((batch, past_length + length), np.bool_)
+    if (positions[attended[:, past_length:]] < 0).any():
+        raise IndexError  # In a table of learned positions, it would count from the end.
+    return positions, attended
+
+
+def _rounded(hidden: _Floats, dtype: Dtype) -> memoryview:
+    values: npt.NDArray[Any] = hidden
+    if dtype == "float16":
+        values = hidden.astype(np.float16)
+    elif dtype == "bfloat16":
+        bits = hidden.view(np.uint32)  # To the nearest, and ties to even.
+        values = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+    return values.reshape(-1).view(np.uint8).data
+
+
+def _open_session(unsealed: Mapping[str, PlainTensor], names: list[str]) -> Any:
+    """The graph names its weights as external data, and they are handed over from memory."""
+    ort.disable_telemetry_events()
+    ort.set_default_logger_severity(_FATAL_ONLY)
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    # Sizes change with every step, so an arena would only grow.
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
+    # The enclave and its client often take turns on the same cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    weights = []
+    for tensor in map(unsealed.__getitem__, names):
+        numpy_type, onnx_type = _TYPES[tensor.spec.dtype]
+        array = np.frombuffer(tensor.data, numpy_type).reshape(tensor.spec.shape)
+        weights.append(ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, onnx_type))
+    options.add_external_initializers(names, weights)
+    graph = bytes(unsealed[GRAPH_ENTRY].data)
+    try:
+        return ort.InferenceSession(
+            graph,
+            options,
+            providers=["CPUExecutionProvider"],
+            enable_fallback=0,  # It would print the error.
+            read_config_from_model=0,
+        )
+    except Exception as error:
+        raise FormatError(
+            f"onnxruntime {ort.__version__} cannot load the sealed graph ({type(error).__name__}).",
+            "Upgrade onnxruntime, or check that there is enough memory.",
+        ) from None

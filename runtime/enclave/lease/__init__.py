@@ -1,0 +1,1 @@
+"""Getting the content key from the vendor, and keeping to its lease."""

@@ -1,0 +1,133 @@
+"""Getting the first lease, renewing it ahead of time, and handing back what is left."""
+
+import hashlib
+import logging
+import threading
+
+from semiopen.formats.errors import (
+    FormatError,
+    GrantError,
+    LicenseError,
+    ProtocolError,
+    SemiOpenError,
+)
+from semiopen.formats.licensing.key_release import (
+    Check,
+    RefusalError,
+    SignedGrant,
+    Statement,
+    Usage,
+)
+from semiopen.runtime.enclave.lease.grant_sources import GrantSource
+from semiopen.runtime.enclave.lease.key_request import Identity, KeyRequest, ReleasedKey
+from semiopen.runtime.enclave.lease.meter import Meter, steady_clock
+
+_log = logging.getLogger("semiopen.enclave")
+
+_MAX_PAUSE_SECONDS = 60.0
+_FIRST_RETRIES = 4
+
+
+class Leasing:
+    def __init__(self, identity: Identity, source: GrantSource) -> None:
+        self._identity = identity
+        self._source = source
+        self._pending: KeyRequest | None = None
+        self._challenge = b""
+        self._asked_at = 0.0
+        self._has_asked = False
+        self._unrefused = 0  # Any of these requests may have been debited, and its answer lost.
+        self._key_sha256: bytes | None = None
+        self.meter = Meter(can_wait=not source.is_manual)
+        self.granted: SignedGrant | None = None
+
+    def start(self) -> bytes:
+        """Get the first grant and keep it renewed. Returns the content key."""
+        released = self._first_grant()
+        if self.meter.has_ended:
+            raise LicenseError("The grant came too late: its lease has ended.", "Start again.")
+        if (lease := released.grant.lease) is not None:
+            longest_pause = min(_MAX_PAUSE_SECONDS, lease.lease_seconds / 16)
+            threading.Thread(target=self._renew, args=(longest_pause,), daemon=True).start()
+        return released.key
+
+    def stop(self) -> None:
+        used = self.meter.close()
+        if self._identity.license is None or not self._unrefused:
+            return
+        license_id = self._identity.license.terms.license_id
+        usage = self._identity.key.sign(Usage(license_id=license_id, used_tokens=used))
+        try:
+            self._source.report(Statement(license_id=license_id, usage=usage).to_bytes(indent=1))
+        except (SemiOpenError, OSError) as error:
+            _log.warning("The lease's unused tokens were not returned. %s", error)
+
+    def _first_grant(self) -> ReleasedKey:
+        retries = _FIRST_RETRIES if self._identity.license else 0
+        while True:
+            try:
+                return self._ask()
+            except (LicenseError, ProtocolError):
+                raise
+            except SemiOpenError as error:
+                if self._source.is_manual and self._has_asked:
+                    _log.warning("%s", error)  # A wrong answer must not cost a request of days.
+                elif retries and self._has_asked and not isinstance(error, RefusalError):
+                    retries -= 1
+                else:
+                    raise
+                self.meter.pause(0.5)
+
+    def _renew(self, longest_pause: float) -> None:
+        pause = 0.5
+        while self.meter.await_renewal_due():
+            if self._source.is_manual and not self.meter.trouble:
+                self.meter.note_trouble("A renewal request is waiting for the vendor's answer.")
+            try:
+                lease = self._ask().grant.lease
+            except (SemiOpenError, OSError) as error:
+                if str(error) != self.meter.trouble:
+                    _log.warning("The lease was not renewed. %s", error)
+                self.meter.note_trouble(str(error))
+                self.meter.pause(min(pause, max(0.5, longest_pause)))
+                pause = min(2 * pause, _MAX_PAUSE_SECONDS)
+            else:
+                pause = 0.5
+                if lease is not None and not lease.tokens:
+                    self.meter.pause(0.5)  # A call that no lease can satisfy must not spin this.
+
+    def _ask(self) -> ReleasedKey:
+        # A request is repeated unchanged until it is answered, so that the ledger can recognise
+        # it, and an answer that was lost on the way costs nothing.
+        if self._pending is None:
+            # Kept while attestation fails, since an air gap has only so many.
+            self._challenge = self._challenge or self._source.challenge()
+            self._asked_at = steady_clock()
+            try:
+                self._pending = KeyRequest(self._identity, self._challenge, self.meter.tokens_left)
+            except (FormatError, ProtocolError):
+                self._challenge = b""
+                raise
+            self._challenge = b""
+        self._has_asked = True
+        self._unrefused += 1
+        answer = self._source.exchange(self._pending.request.to_bytes(indent=1))
+        try:
+            released = self._pending.accept(answer)
+        except RefusalError as refusal:
+            self._unrefused -= 1
+            if any(failure.check == Check.NONCE for failure in refusal.failures):
+                self._pending = None
+            raise
+        self._pending = None
+        # A grant key serves all of a root's packages, so only the content key shows that a
+        # renewal comes from this one's ledger.
+        digest = hashlib.sha256(released.key).digest()
+        if self._key_sha256 not in (None, digest):
+            raise GrantError("The renewal does not hold this seal's key.")
+        self._key_sha256 = digest
+        self.granted = released.granted
+        if (lease := released.grant.lease) is not None:
+            self.meter.credit(lease, self._asked_at)
+            _log.info("Lease %d: %d tokens, %d seconds.", lease.number, lease.tokens, lease.seconds)
+        return released

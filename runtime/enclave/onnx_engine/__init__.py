@@ -1,6 +1,0 @@
-"""Running the sealed layers with onnxruntime and numpy alone."""
-
-import os
-
-# Unless it finds this as it is imported, onnxruntime keeps a device id and reports to its maker.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"

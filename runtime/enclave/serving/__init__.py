@@ -1,0 +1,1 @@
+"""Answering clients' calls, within the enclave's limits."""

@@ -1,1 +1,0 @@
-"""Internal: the only part of the enclave that uses torch and transformers."""

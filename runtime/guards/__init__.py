@@ -1,0 +1,1 @@
+"""Refusing changes to a loaded model that could not reach the enclave."""

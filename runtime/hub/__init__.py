@@ -1,0 +1,1 @@
+"""Reading from a Hugging Face hub."""

@@ -1,0 +1,1 @@
+"""The classes with which a customer loads and runs a package."""

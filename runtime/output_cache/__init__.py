@@ -1,0 +1,1 @@
+"""Keeping the enclave's outputs from one epoch to the next."""

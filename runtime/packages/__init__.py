@@ -1,0 +1,1 @@
+"""Fetching, trusting and writing package folders."""

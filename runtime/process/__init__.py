@@ -1,0 +1,1 @@
+"""What any of our server processes needs: sockets, logging and hardening."""

@@ -1,0 +1,1 @@
+"""Joining a stock model's forward pass to the enclave."""

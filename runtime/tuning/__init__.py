@@ -1,0 +1,1 @@
+"""Adapters and fine-tunes: checking, saving, publishing and resealing them."""

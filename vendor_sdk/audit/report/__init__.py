@@ -1,0 +1,1 @@
+"""Bringing an audit's runs together as figures and sentences."""

@@ -1,0 +1,1 @@
+"""Running attacks so that they can be resumed."""

@@ -1,0 +1,1 @@
+"""`broker serve`, which answers enclaves over HTTP."""

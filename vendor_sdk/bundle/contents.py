@@ -1,0 +1,51 @@
+"""What goes into a bundle."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import semiopen
+from semiopen.formats.signing import PublicKey
+
+_FILES = Path(__file__).with_name("files")
+_COPIED = ("Containerfile", "LICENSE", "install.sh", "requirements.txt", "semiopen-enclave.service")
+# Every module that is measured, by its folder. A test holds this to what the entry point imports.
+_MODULES = {
+    "formats": "documents environment errors files protocols signing",
+    "formats/licensing": "key_release license",
+    "formats/package": "file_faults file_kinds manifest onnx_layout shard signature signed "
+    "tensor_files",
+    "formats/tee": "hardware_policy",
+    "formats/wire": "connection_file frames problems",
+    "runtime": "",
+    "runtime/process": "console framing hardening rate_limit sockets",
+    "runtime/enclave": "lifetime standalone",
+    "runtime/enclave/attestation": "attesters tsm",
+    "runtime/enclave/engines": "choice interface onnx_engine onnx_masks",
+    "runtime/enclave/entry_points": "bundled",
+    "runtime/enclave/lease": "grant_sources key_request leasing meter tls",
+    "runtime/enclave/serving": "limits monitoring scheduler server session states",
+}
+_MAIN = b"""\
+from pathlib import Path
+
+from semiopen.runtime.enclave.entry_points.bundled import main
+
+main(root_key=Path(__file__).absolute().with_name("root.pem"))
+"""
+
+
+def bundle_files(root: PublicKey) -> dict[str, bytes]:
+    return {
+        **{name: (_FILES / name).read_bytes() for name in _COPIED},
+        **{f"app/semiopen/{name}": source for name, source in _code()},
+        "app/semiopen/__init__.py": f'__version__ = "{semiopen.__version__}"\n'.encode(),
+        "app/__main__.py": _MAIN,
+        "app/root.pem": root.pem,  # Encoded anew, so nothing else in the key's file comes along.
+    }
+
+
+def _code() -> Iterator[tuple[str, bytes]]:
+    package = Path(semiopen.__file__).parent
+    for folder, names in _MODULES.items():
+        for name in ("__init__", *names.split()):
+            yield f"{folder}/{name}.py", (package / folder / f"{name}.py").read_bytes()

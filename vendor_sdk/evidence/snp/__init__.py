@@ -1,0 +1,1 @@
+"""Verifying AMD SEV-SNP reports."""

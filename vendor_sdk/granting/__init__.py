@@ -1,0 +1,1 @@
+"""Deciding an enclave's request for a key, however it arrived."""

@@ -1,0 +1,30 @@
+"""A vendor's home: one folder, with a keyring and a ledger in it."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from semiopen.formats.environment import setting
+from semiopen.formats.files import StrPath, user_path
+from semiopen.formats.home import home_folder
+from semiopen.vendor_sdk.keys.keyring import Keyring
+
+if TYPE_CHECKING:
+    from semiopen.vendor_sdk.ledger.ledger import Ledger
+
+
+class Home:
+    """Making one touches no file. Whoever needs both locks takes the ledger's first."""
+
+    def __init__(
+        self, folder: StrPath | None = None, *, passphrase_file: StrPath | None = None
+    ) -> None:
+        self.folder = home_folder() if folder is None else user_path(folder).absolute()
+        self.keyring = Keyring(self.folder, passphrase_file or setting("SEMIOPEN_PASSPHRASE_FILE"))
+
+    @cached_property
+    def ledger(self) -> "Ledger":
+        """The ledger, which is created if there is none."""
+        # SQLAlchemy is slow to import, and every local load starts a child that needs only keys.
+        from semiopen.vendor_sdk.ledger.ledger import Ledger
+
+        return Ledger(self.folder)

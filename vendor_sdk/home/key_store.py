@@ -1,0 +1,82 @@
+"""`KeyStore`: what a vendor does with a home's keys."""
+
+from semiopen.formats.files import StrPath
+from semiopen.formats.signing import PublicKey
+from semiopen.vendor_sdk.home.home import Home
+from semiopen.vendor_sdk.keys.records import Catalog
+from semiopen.vendor_sdk.keys.vault import read_passphrase
+
+
+class KeyStore:
+    """This class manages a vendor's keys. No method drops or overwrites a key.
+
+    Where a method's `fingerprint` is optional, it names a root key, and the default is the root
+    that `pack` signs with.
+
+    Args:
+        home: This folder holds the keys and the ledger. By default it is SEMIOPEN_HOME.
+        passphrase_file: This file holds the key store's passphrase, if it has one. By default it is
+            SEMIOPEN_PASSPHRASE_FILE, and without that the terminal asks.
+    """
+
+    def __init__(
+        self, home: StrPath | None = None, *, passphrase_file: StrPath | None = None
+    ) -> None:
+        self._home = Home(home, passphrase_file=passphrase_file)
+        self.home, self._keyring = self._home.folder, self._home.keyring
+
+    def catalog(self) -> Catalog:
+        """Return every key's public facts. This needs no passphrase."""
+        return self._keyring.catalog()
+
+    def is_protected(self) -> bool:
+        """Tell whether the keys are under a passphrase."""
+        return self._keyring.is_protected()
+
+    def create(self) -> tuple[str, bool]:
+        """Make a root key unless there is one. Return its fingerprint, and whether it is new."""
+        self._keyring.prepare_to_sign(None)
+        root, is_new = self._keyring.signing_root(None)
+        return root.public.fingerprint, is_new
+
+    def public_key(self, fingerprint: str | None = None) -> str:
+        """Return a root's public key as PEM. Customers pass a file of it as `vendor_key`."""
+        catalog = self.catalog()
+        record = catalog.roots[self._keyring.find_root(catalog, fingerprint)]
+        return PublicKey(record.public_key).pem.decode()
+
+    def use(self, fingerprint: str) -> None:
+        """Make the root with this fingerprint the one that `pack` signs with by default."""
+        self._keyring.use(fingerprint)
+
+    def rotate(self, fingerprint: str | None = None) -> str:
+        """Replace the key that signs a root's grants, and return the new one's fingerprint."""
+        return self._keyring.replace_grant_key(fingerprint)
+
+    def protect(self, new_passphrase_file: StrPath | None = None) -> None:
+        """Set or change the passphrase, to the one in this file or else to one that is typed."""
+        self._keyring.set_passphrase(
+            lambda: read_passphrase(new_passphrase_file, "the keys", is_new=True)
+        )
+
+    def unprotect(self) -> None:
+        """Remove the passphrase, so that only the file's mode protects the keys."""
+        self._keyring.set_passphrase(lambda: None)
+
+    def backup(self, path: StrPath, *, backup_passphrase_file: StrPath | None = None) -> None:
+        """Copy every key and the ledger to the new file `path`.
+
+        The backup has the passphrase in `backup_passphrase_file`, or else the key store's.
+        """
+        from semiopen.vendor_sdk.home.backups import write_backup
+
+        write_backup(self._home, path, backup_passphrase_file)
+
+    def restore(self, path: StrPath, *, backup_passphrase_file: StrPath | None = None) -> int:
+        """Merge the backup at `path` into this home, and return how many keys were new.
+
+        `backup_passphrase_file` holds the backup's passphrase, if that is not the key store's.
+        """
+        from semiopen.vendor_sdk.home.backups import restore_backup
+
+        return restore_backup(self._home, path, backup_passphrase_file)

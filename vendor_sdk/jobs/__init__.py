@@ -1,0 +1,1 @@
+"""What long jobs share: reports of progress, and running in several processes."""

@@ -1,0 +1,79 @@
+"""The whole ledger, as one transaction sees it."""
+
+import sqlalchemy as sql
+
+from semiopen.vendor_sdk.ledger.accounts import Account
+from semiopen.vendor_sdk.ledger.records import AttackResult, AuditNote, GrantRecord, LicenseState
+from semiopen.vendor_sdk.ledger.schema import (
+    attack_results,
+    audits,
+    enclaves,
+    grants,
+    licenses,
+    pushes,
+    revisions,
+)
+from semiopen.vendor_sdk.ledger.sqlite import WRITING_ORDER
+
+_MAX_LABEL = 200
+
+
+class Books:
+    """Every list is oldest first."""
+
+    def __init__(self, database: sql.Connection) -> None:
+        self.database = database  # For this folder's modules alone.
+
+    def account(self, license_id: str) -> Account:
+        return Account(self.database, license_id)
+
+    def accounts(self, package_id: str | None = None) -> list[Account]:
+        query = sql.select(licenses.c.license_id).order_by(WRITING_ORDER)
+        if package_id is not None:
+            query = query.filter_by(package_id=package_id)
+        return [self.account(license_id) for license_id in self.database.scalars(query)]
+
+    def licenses(self) -> list[LicenseState]:
+        return [account.state() for account in self.accounts()]
+
+    def license_with_terms(self, sha256: str | None) -> LicenseState | None:
+        """The licence, as it is now, of which some revision has this digest."""
+        query = sql.select(revisions.c.license_id).filter_by(sha256=sha256)
+        license_id = self.database.scalar(query)
+        return self.account(license_id).state() if license_id else None
+
+    def grants(self, license_id: str | None) -> list[GrantRecord]:
+        names = [name for name in GrantRecord.__dataclass_fields__ if name != "returned"]
+        returned = sql.case((grants.c.lease == enclaves.c.leases, enclaves.c.returned))
+        same = sql.and_(*(grants.c[name] == enclaves.c[name] for name in ("license_id", "enclave")))
+        query = sql.select(*(grants.c[name] for name in names), returned.label("returned"))
+        if license_id is not None:
+            self.account(license_id).state()  # An unknown licence is an error, not an empty log.
+            query = query.where(grants.c.license_id == license_id)
+        rows = self.database.execute(query.join(enclaves, same).order_by(grants.c.id))
+        return [GrantRecord(**row._asdict()) for row in rows]
+
+    def audits(self) -> list[AuditNote]:
+        rows = self.database.execute(sql.select(audits).order_by(audits.c.audited_at))
+        return [AuditNote(**row._asdict()) for row in rows]
+
+    def attack_results(self) -> list[AttackResult]:
+        return [
+            AttackResult(**row._asdict())
+            for row in self.database.execute(sql.select(attack_results))
+        ]
+
+    def pushes(self) -> list[tuple[str, str, str]]:
+        """The seal id, URL and revision of each."""
+        rows = self.database.execute(sql.select(pushes).order_by(pushes.c.pushed_at))
+        return [(row.seal_id, row.url, row.revision) for row in rows]
+
+    def revision_to_pin(self, seal_id: str) -> str | None:
+        """The newest tag, or else commit, that holds this seal in every repo it was pushed to."""
+        best_first = sql.select(pushes).order_by(pushes.c.is_tag.desc(), WRITING_ORDER.desc())
+        rows = self.database.execute(best_first.filter_by(seal_id=seal_id)).all()
+        urls = {row.url for row in rows}
+        for revision in (str(row.revision) for row in rows if len(row.revision) <= _MAX_LABEL):
+            if urls == {row.url for row in rows if row.revision == revision}:
+                return revision
+        return None

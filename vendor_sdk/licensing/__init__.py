@@ -1,0 +1,1 @@
+"""Issuing, renewing and revoking licences, and moving them to a broker."""

@@ -1,0 +1,89 @@
+"""Warning a vendor of what a change to licences or seals has brought about."""
+
+import time
+import warnings
+from collections.abc import Iterable
+
+from semiopen.formats.errors import SemiOpenWarning
+from semiopen.vendor_sdk.home.audits import breaks, known_recovery
+from semiopen.vendor_sdk.keys.records import Catalog, SealRecord
+from semiopen.vendor_sdk.ledger.records import AttackResult, LicenseState
+
+
+def warn_past_audit(
+    catalog: Catalog,
+    seal: SealRecord,
+    licenses: Iterable[LicenseState],
+    attack_results: Iterable[AttackResult],
+) -> None:
+    """Customers can pool their answers, and tokens that were spent honestly are answers too."""
+    related = [each for each in catalog.seals.values() if each.source_sha256 == seal.source_sha256]
+    packages = {each.package_id for each in related}
+    # A revoked licence counts in full, since only its broker knows how much of it was spent.
+    total = sum(state.terms.tokens for state in licenses if state.terms.package_id in packages)
+    allowed = f"The licences for these weights now allow {total:,} tokens in all"
+    known = known_recovery(seal, attack_results)
+    if known and breaks(known, seal):
+        message = f"{known} {allowed}."
+    elif any(each.audit for each in related):
+        against = _against_packed_audits(related, total)
+        message = against and f"{allowed}, and {against}."
+    elif known and known.layers < seal.sealed_layers:
+        message = f"{known} This package seals {seal.sealed_layers}, and that was not audited."
+    elif known and total > known.query_tokens:
+        message = f"{known} {allowed}, with which a thief may rebuild more."
+    else:
+        return
+    if message:
+        warnings.warn(message, SemiOpenWarning, stacklevel=3)
+
+
+def _against_packed_audits(related: list[SealRecord], total: int) -> str:
+    audited = [(each, each.audit) for each in related if each.audit]
+    first, audit = min(audited, key=lambda pair: pair[1].query_budget or 0)
+    if any(each.sealed_layers < first.sealed_layers and not each.audit for each in related):
+        return "a package that seals fewer layers than the audited one has no audit"
+    if audit.query_budget is None:
+        return "their audit gave no query budget"
+    if total > audit.query_budget:
+        return (
+            f"the attacks tried stayed under {100 * audit.max_recovery:g}% recovery only up to "
+            f"{audit.query_budget:,}"
+        )
+    return ""
+
+
+def warn_of_unseen_revocation(carried: LicenseState) -> None:
+    if carried.moved_at is not None:
+        warnings.warn(
+            f"{carried.terms.customer}'s earlier licence is in a broker's ledger. If it was "
+            "revoked only there, do not send this one.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
+
+
+def warn_of_stranded(catalog: Catalog, seal: SealRecord, licenses: Iterable[LicenseState]) -> None:
+    """After `seal` was retired."""
+    now = time.time()
+    live = [
+        state
+        for state in licenses
+        if state.terms.package_id == seal.package_id and state.status(now) in ("active", "moved")
+    ]
+    affected = [state for state in live if seal.seal_id in state.terms.seal_ids]
+    served = {s.terms.customer for s in live if set(s.terms.seal_ids) - catalog.retired.keys()}
+    if stranded := sorted({state.terms.customer for state in affected} - served):
+        warnings.warn(
+            f"These customers have no licence for another seal of {seal.name} {seal.version}: "
+            f"{', '.join(stranded)}. `semiopen license renew --add-seal` gives them one.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
+    if any(state.moved_at is not None for state in affected):
+        warnings.warn(
+            "The broker still releases this seal's key. Run `semiopen keys export` here, and "
+            "`keys import` there.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )

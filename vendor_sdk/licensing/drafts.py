@@ -1,0 +1,107 @@
+"""A licence's terms, from the options of `issue` and the licence that it is to be like."""
+
+import datetime
+import secrets
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from semiopen.formats.errors import LicenseError, SemiOpenWarning
+from semiopen.formats.files import StrPath
+from semiopen.formats.licensing.key_release import SIMULATED
+from semiopen.formats.licensing.license import Broker, Terms
+from semiopen.formats.signing import PublicKey
+from semiopen.formats.tee.hardware_policy import HardwarePolicy
+from semiopen.vendor_sdk.evidence.kinds import KINDS
+from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions, build_policy
+from semiopen.vendor_sdk.keys.records import SealRecord
+from semiopen.vendor_sdk.licensing.term_input import (
+    When,
+    check_tees,
+    describe_broker,
+    parse_count,
+    parse_expiry,
+    parse_seconds,
+)
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What the vendor gave. None, or empty, is left to the old licence or the default."""
+
+    customer: str | None
+    expires: When | None
+    tokens: int | str | None
+    tees: list[str]
+    broker: str | None
+    broker_certificate: StrPath | None
+    lease_time: str | datetime.timedelta | None
+    lease_tokens: int | str | None
+    hardware: HardwareOptions
+    disclose_weights: bool  # Never carried over, since these are other weights.
+
+    def terms(
+        self, seal: SealRecord, holder: PublicKey, old: Terms | None, revision: str | None, now: int
+    ) -> Terms:
+        fields: dict[str, Any] = dict(old) if old else {}
+        if self.customer is not None:
+            fields["customer"] = self.customer
+        if self.expires is not None:
+            fields["expires"] = parse_expiry(self.expires, now)
+        if self.tokens is not None:
+            fields["tokens"] = parse_count(self.tokens, "The allowance")
+        if self.tees:
+            fields["tees"] = self.tees
+        if missing := [n for n in ("customer", "expires", "tokens", "tees") if n not in fields]:
+            options = ", ".join(f"--{name}".replace("tees", "tee") for name in missing)
+            raise LicenseError(f"A licence needs {options}.", "Give them, or --like LICENSE.")
+        fields["hardware"] = self._policy(fields["tees"], fields.get("hardware"))
+        fields["broker"] = broker = self._broker(fields.get("broker"))
+        # A request by hand takes days, so those leases are long and large.
+        if old and bool(old.broker) != bool(broker):
+            del fields["lease_seconds"], fields["lease_tokens"]
+        usual_seconds, usual_tokens = (3600, 10**6) if broker else (30 * 86_400, 10**8)
+        fields.setdefault("lease_seconds", usual_seconds)
+        fields.setdefault("lease_tokens", min(usual_tokens, max(1, fields["tokens"] // 10)))
+        if self.lease_time is not None:
+            fields["lease_seconds"] = parse_seconds(self.lease_time, "A lease's time")
+        if self.lease_tokens is not None:
+            fields["lease_tokens"] = parse_count(self.lease_tokens, "A lease's size")
+        return checked_terms(
+            fields
+            | {
+                "license_id": secrets.token_hex(16),
+                "revision": 1,
+                "package_id": seal.package_id,
+                "seal_ids": [seal.seal_id],
+                "name": seal.name,
+                "version": seal.version,
+                "hub_revision": revision,
+                "holder_key": holder.der,
+                "issued_at": now,
+            }
+        )
+
+    def _policy(self, tees: list[str], old: HardwarePolicy | None) -> HardwarePolicy | None:
+        check_tees(tees, self.disclose_weights, self.hardware.sets_a_term)
+        if SIMULATED in tees:
+            return None
+        policy = build_policy(tees, self.hardware, old)
+        for tee in tees:
+            for caution in KINDS[tee].cautions(policy):
+                warnings.warn(caution, SemiOpenWarning, stacklevel=2)
+        return policy
+
+    def _broker(self, old: Broker | None) -> Broker | None:
+        if old and self.broker in (None, old.url) and self.broker_certificate is None:
+            return old
+        url = old.url if old and self.broker is None else self.broker
+        return describe_broker(url, self.broker_certificate)
+
+
+def checked_terms(fields: dict[str, Any]) -> Terms:
+    fields = {"format": Terms.FORMAT, "format_version": Terms.VERSION, **fields}
+    terms = Terms.from_fields(fields, "The licence")
+    if terms.expires <= terms.issued_at:
+        raise LicenseError("The licence's expiry has passed.", "Give a later --expires.")
+    return terms

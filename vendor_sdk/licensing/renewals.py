@@ -1,0 +1,32 @@
+"""A licence's next revision, from the options of `renew`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from semiopen.formats.errors import LicenseError
+from semiopen.formats.licensing.license import Terms
+from semiopen.vendor_sdk.licensing.drafts import checked_terms
+from semiopen.vendor_sdk.licensing.term_input import When, parse_count, parse_expiry
+
+
+@dataclass(frozen=True)
+class Renewal:
+    """What the vendor gave. None leaves a term as it is."""
+
+    expires: When | None
+    added_tokens: int | str | None
+    added_seal_id: str | None
+
+    def terms(self, old: Terms, revision_to_pin: Callable[[str], str | None], now: int) -> Terms:
+        # The latest applies, so a clock that has gone back must not date it earlier.
+        fields = {**dict(old), "revision": old.revision + 1, "issued_at": max(now, old.issued_at)}
+        if self.added_seal_id and self.added_seal_id not in old.seal_ids:
+            fields["seal_ids"] = [*old.seal_ids, self.added_seal_id]
+        fields["hub_revision"] = revision_to_pin(fields["seal_ids"][-1])
+        if self.added_tokens is not None:
+            fields["tokens"] += parse_count(self.added_tokens, "The top-up")
+        if self.expires is not None:
+            fields["expires"] = parse_expiry(self.expires, max(now, old.expires))
+            if fields["expires"] < old.expires:
+                raise LicenseError("A renewal cannot shorten a licence.", "Revoke it instead.")
+        return checked_terms(fields)

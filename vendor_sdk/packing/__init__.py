@@ -1,0 +1,1 @@
+"""`pack`, `rekey` and `sign`, the commands that write a package."""

@@ -1,0 +1,278 @@
+"""`pack`: from a plaintext model to a sealed, signed package."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from semiopen.formats.documents import Label, Record
+from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
+from semiopen.formats.files import StrPath, sha256_file, user_path
+from semiopen.formats.package.manifest import MANIFEST_FILE, SHARD_FILE, Manifest
+from semiopen.formats.package.shard import Seal
+from semiopen.formats.package.signature import SIGNATURE_FILE, sign_files
+from semiopen.formats.signing import Signer
+from semiopen.runtime.hub.options import Hub
+from semiopen.runtime.packages.staging import check_output, staged
+from semiopen.vendor_sdk.audit.settings import AuditOptions
+from semiopen.vendor_sdk.home.audits import KnownRecovery
+from semiopen.vendor_sdk.home.home import Home
+from semiopen.vendor_sdk.jobs.progress import Progress, silent
+from semiopen.vendor_sdk.keys.records import SealRecord
+from semiopen.vendor_sdk.packing.depth_choice import ChosenDepth, choose_depth, read_depth
+from semiopen.vendor_sdk.packing.home_notes import audited_recovery, note_table
+from semiopen.vendor_sdk.packing.lineage import Floor, warn_of_exposure
+from semiopen.vendor_sdk.packing.open_shards import Digests, write_open_shards
+from semiopen.vendor_sdk.packing.planning import make_plan, output_folder
+from semiopen.vendor_sdk.packing.repeated_weights import warn_of_twins
+from semiopen.vendor_sdk.packing.selecting import CheckedSelection, warn_of_table
+from semiopen.vendor_sdk.sealing.bottom_layers import seal_bottom
+from semiopen.vendor_sdk.sealing.onnx_extra import require_onnx
+from semiopen.vendor_sdk.sources.checkpoint import find_model
+from semiopen.vendor_sdk.sources.side_files import write_side_files
+from semiopen.vendor_sdk.streaming.inventory import digest_weights
+from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
+
+
+@dataclass(frozen=True)
+class PackResult:
+    """This describes the package that `pack` wrote.
+
+    Attributes:
+        output: This is the package's folder.
+        manifest: This is what the package says of itself, such as its ids and its depth.
+        signer: This is the fingerprint of the root key that signed the package.
+        signer_is_new: This is true if the home had no root key, so that `pack` made one.
+        left_out: These are the source's files that the package does not hold.
+        selection: If SOLID ran, this is what `select` returns, with the table's scores. Those are
+            not in the package.
+        known_recovery: This is the worst that the home's audits of these weights found, if any.
+    """
+
+    output: Path
+    manifest: Manifest
+    signer: str
+    signer_is_new: bool
+    left_out: list[str] = field(default_factory=list)
+    selection: CheckedSelection | None = None
+    known_recovery: KnownRecovery | None = None
+
+    @property
+    def layers(self) -> int:
+        """This is the number of bottom layers that are sealed."""
+        return self.manifest.sealed_layers
+
+
+class _Labels(Record):
+    name: Label
+    version: Label
+
+
+def pack(
+    source: StrPath,
+    output: StrPath | None = None,
+    *,
+    epsilon: float | None = None,
+    layers: int | None = None,
+    max_recovery: float | None = None,
+    data: StrPath | Sequence[StrPath] = (),
+    exact: bool = False,
+    max_samples: int | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    name: str | None = None,
+    version: str | None = None,
+    signer: str | None = None,
+    passphrase_file: StrPath | None = None,
+    onnx: bool = False,
+    include: str | Sequence[str] = (),
+    overwrite: bool = False,
+    allow_fewer_layers: bool = False,
+    progress: Progress = silent,
+    **options: Any,
+) -> PackResult:
+    """Seal a model's bottom layers, and write a signed package.
+
+    SOLID chooses how many layers to seal, unless you give `layers` or `max_recovery`. The package
+    opens only with a new key, which goes into this home's key store, so back that up.
+
+    Args:
+        source: This is the plaintext model's folder, or its repo id on a hub.
+        output: This is the package's folder. It defaults to `<source's name>-semiopen` in the
+            working folder.
+        epsilon: This is SOLID's tolerance, as in `select`. A smaller one tends to seal more.
+        layers: Exactly this many layers are sealed. With `max_recovery`, only this depth is tried.
+        max_recovery: An audit then chooses the fewest layers at which no attack rebuilds more than
+            this share of the model, by `measure`. Its report goes to `<output>-audit`. With
+            `attacks="table"`, it holds only one layer in memory at a time.
+        data: These files hold the text that SOLID scores, or with which the audit queries.
+        exact: If true, SOLID scores every sample and never stops early.
+        max_samples: SOLID seals more if a depth is still unsettled after this many samples.
+        device: SOLID or the audit computes here, such as on `"cuda:0"`. The default is a GPU, if
+            there is one.
+        trust_remote_code: If true, a tokenizer that is the source's own code is run once, and is
+            saved as plain data.
+        name: This is your name for the model. It defaults to the source's.
+        version: This is your label for the release. It defaults to the source's commit, or `"1"`.
+        signer: Packing fails unless the root key with this fingerprint signs.
+        passphrase_file: This file holds the key store's passphrase, if it has one.
+        onnx: If true, an ONNX graph is sealed too, so that the enclave needs no torch.
+        include: The source's files that match these patterns ship too, but weights never do.
+        overwrite: If true, a package that is at `output` already is replaced.
+        allow_fewer_layers: If true, the package may seal fewer layers than an earlier one of the
+            same name does, and so give those layers away.
+        progress: This is called with a step's description, the units done and the units in all.
+        **options: These are the hub's keywords that `select` takes. With `max_recovery`, they may
+            also be the further keywords of `audit`, such as `attacks` and `measure`.
+
+    Raises:
+        NoDepthError: SOLID found no depth short of the whole model.
+        RecoveryError: No depth keeps the attacks at or under `max_recovery`.
+        UnsupportedModelError: The model cannot be split so that it computes what it did whole.
+    """
+    hub = Hub.take(options)
+    for_audit = AuditOptions(data=data, device=device, max_recovery=max_recovery, **options)
+    if options and max_recovery is None:
+        raise SemiOpenError(
+            f"{min(options)} is for an audit, and would do nothing without max_recovery."
+        )
+    asked = read_depth(layers, epsilon, exact, max_samples, for_audit)
+    if onnx:
+        require_onnx()
+    local_source, folder = user_path(source), output_folder(source, output)
+    keyring = Home(passphrase_file=passphrase_file).keyring
+    check_output(folder, overwrite, [keyring.home, *[local_source] * local_source.exists()])
+    keyring.prepare_to_sign(signer)
+
+    try:
+        with ExitStack() as stack:
+            found = stack.enter_context(find_model(source, hub, trust_remote_code))
+            origin = found.location.source
+            labels = _Labels.from_fields(
+                {
+                    "name": origin.name if name is None else name,
+                    "version": (origin.revision or "1") if version is None else version,
+                },
+                "The name or version",
+            )
+            earlier = list(keyring.catalog().seals.values())
+            floor = Floor() if allow_fewer_layers else Floor.of(labels.name, earlier)
+            plan = make_plan(found, folder, 1 if layers is None else layers, include)
+            floor.require(plan.total_layers if layers is None else layers)
+            checkpoint = stack.enter_context(found.open())
+            model = StreamedModel(checkpoint, dtype=checkpoint.config.dtype or torch.float32)
+            _warn_of_unused_tensors(model)
+            depth = choose_depth(asked, checkpoint, folder, floor, hub, progress)
+            warn_of_twins(model, depth.layers)
+            with staged(folder, overwrite) as staging:
+                sealed, sha256, stem = seal_bottom(model, depth.layers, onnx, staging, progress)
+                written = _write_open_layers(model, depth.layers, staging, progress)
+                written.files[SHARD_FILE] = sha256
+                root, is_new = keyring.signing_root(signer)
+                stem_digests = {name: written.tensors[name] for name in stem}
+                manifest = _describe(model, depth, labels, sealed, stem_digests, root, onnx)
+                record = _finish(model, manifest, written, staging, root)
+                warn_of_exposure(record, earlier)
+                keyring.add_seal(record, sealed.key)  # On disk before the package has its name.
+    except OSError as error:
+        raise SemiOpenError(
+            f"Packing stopped at {error.filename or folder}: {error.strerror or error}.",
+            "No package was written.",
+        ) from error
+    known = audited_recovery(keyring.home, record)
+    if depth.checked:
+        note_table(keyring.home, record, depth.checked)
+        # Discarding this package is enough only if no other has these weights.
+        is_first = all(seal.source_sha256 != record.source_sha256 for seal in earlier)
+        advice = ["-o", f"{folder}-measured", *["--ignore-packed"] * is_first]
+        warn_of_table(depth.checked, source, "discard this package and ", advice)
+    signed_by = root.public.fingerprint
+    return PackResult(folder, manifest, signed_by, is_new, plan.left_out, depth.checked, known)
+
+
+def _warn_of_unused_tensors(model: StreamedModel) -> None:
+    if unexplained := model.inventory.unexplained:
+        warnings.warn(
+            f"{len(unexplained)} tensors that the model does not use, such as {unexplained[0]}, "
+            "are left out.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
+
+
+def _describe(
+    model: StreamedModel,
+    depth: ChosenDepth,
+    labels: _Labels,
+    sealed: Seal,
+    stem_digests: dict[str, str],
+    root: Signer,
+    has_onnx: bool,
+) -> Manifest:
+    return Manifest(
+        name=labels.name,
+        version=labels.version,
+        package_id=sealed.package_id,
+        seal_id=sealed.seal_id,
+        root_key=root.public.der,
+        shard_header_sha256=sealed.header_sha256,
+        source=model.checkpoint.source,
+        model_type=model.checkpoint.config.model_type,
+        sealed_layers=depth.layers,
+        total_layers=model.inventory.total_layers,
+        sealed_parameters=model.inventory.sealed_parameters(depth.layers),
+        total_parameters=model.inventory.total_parameters,
+        stem_tensors=stem_digests,
+        dropped_tensors=model.inventory.dropped,
+        selection=depth.selection,
+        audit=depth.audit,
+        has_onnx=has_onnx,
+    )
+
+
+def _write_open_layers(
+    model: StreamedModel, depth: int, staging: Path, progress: Progress
+) -> Digests:
+    open_tensors = model.tensors_of([None, *range(depth, model.inventory.total_layers)])
+    sealed_names = [tensor.spec.name for tensor in model.tensors_of(range(depth))]
+    done, total = 0, sum(tensor.spec.nbytes for tensor in open_tensors)
+
+    def on_bytes(count: int) -> None:
+        nonlocal done
+        done += count
+        progress("Writing the open layers", done, total)
+
+    return write_open_shards(staging, open_tensors, sealed_names, on_bytes)
+
+
+def _finish(
+    model: StreamedModel, manifest: Manifest, written: Digests, staging: Path, root: Signer
+) -> SealRecord:
+    """Write and sign the rest of the package, and return the key store's record of it."""
+    checkpoint, digests = model.checkpoint, written.files
+    write_side_files(checkpoint.side_files, staging, checkpoint.config_fields, manifest)
+    (staging / MANIFEST_FILE).write_bytes(manifest.to_bytes(indent=2))
+    for path in staging.rglob("*"):
+        name = path.relative_to(staging).as_posix()
+        if path.is_file() and name not in digests:
+            digests[name] = sha256_file(path)
+    (staging / SIGNATURE_FILE).write_bytes(sign_files(digests, manifest.name, root))
+    weights = digest_weights(checkpoint, model.inventory, written.tensors)
+    return SealRecord(
+        seal_id=manifest.seal_id,
+        package_id=manifest.package_id,
+        name=manifest.name,
+        version=manifest.version,
+        root=root.public.fingerprint,
+        manifest_sha256=digests[MANIFEST_FILE],
+        source_sha256=weights.whole,
+        layer_sha256=weights.layers,
+        sealed_layers=manifest.sealed_layers,
+        created=int(time.time()),
+        audit=manifest.audit,
+    )

@@ -1,0 +1,1 @@
+"""Writing and checking the files of a package that hold no weights."""

@@ -1,1 +1,0 @@
-"""Internal: licences, their ledger, and the release of content keys to enclaves."""
