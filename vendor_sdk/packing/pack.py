@@ -52,6 +52,7 @@ class PackResult:
         selection: If SOLID ran, this is what `select` returns, with the table's scores. Those are
             not in the package.
         known_recovery: This is the worst that the home's audits of these weights found, if any.
+        towers: These parts of a multimodal source were left out, such as its vision tower.
     """
 
     output: Path
@@ -61,6 +62,7 @@ class PackResult:
     left_out: list[str] = field(default_factory=list)
     selection: CheckedSelection | None = None
     known_recovery: KnownRecovery | None = None
+    towers: list[str] = field(default_factory=list)
 
     @property
     def layers(self) -> int:
@@ -192,7 +194,9 @@ def pack(
         advice = ["-o", f"{folder}-measured", *["--ignore-packed"] * is_first]
         warn_of_table(depth.checked, source, "discard this package and ", advice)
     signed_by = root.public.fingerprint
-    return PackResult(folder, manifest, signed_by, is_new, plan.left_out, depth.checked, known)
+    return PackResult(
+        folder, manifest, signed_by, is_new, plan.left_out, depth.checked, known, plan.towers
+    )
 
 
 def _warn_of_unused_tensors(model: StreamedModel) -> None:
@@ -228,7 +232,7 @@ def _describe(
         sealed_parameters=model.inventory.sealed_parameters(depth.layers),
         total_parameters=model.inventory.total_parameters,
         stem_tensors=stem_digests,
-        dropped_tensors=model.inventory.dropped,
+        dropped_tensors=model.inventory.dropped + model.checkpoint.tower_tensors,
         selection=depth.selection,
         audit=depth.audit,
         has_onnx=has_onnx,

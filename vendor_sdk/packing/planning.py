@@ -46,6 +46,7 @@ class PackPlan:
         solid_memory_bytes: This estimates the memory that SOLID needs.
         left_out: These files of the source would not ship.
         weights_checked: This is true if the weights were at hand, and the model split correctly.
+        towers: These parts of a multimodal source would be left out, such as its vision tower.
     """
 
     output: Path
@@ -62,6 +63,7 @@ class PackPlan:
     solid_memory_bytes: int
     left_out: list[str] = field(default_factory=list)
     weights_checked: bool = False
+    towers: list[str] = field(default_factory=list)
 
 
 def output_folder(source: StrPath, output: StrPath | None) -> Path:
@@ -114,11 +116,11 @@ def make_plan(
     left_out = model.add_extras(as_list(include))
     _warn_of_missing_files(model, left_out)
     parameters = sum(counts.values())
-    value_bytes = model.weight_bytes / parameters
+    value_bytes = model.text_bytes / parameters
     stem = skeleton.model.get_input_embeddings().weight.numel()
     sealed = stem + sum(counts[index] for index in range(layers))
     ends, layer = counts[None], max(counts[index] for index in range(total_layers))
-    package_bytes = model.weight_bytes + int(stem * value_bytes)
+    package_bytes = model.text_bytes + int(stem * value_bytes)
     free_bytes = model.require_room(output, package_bytes)
     is_checked_in_fp32 = parameters <= MAX_EXHAUSTIVE_PARAMETERS
     working_bytes = (ends + layer + 2 * stem) * (4 if is_checked_in_fp32 else value_bytes)
@@ -145,6 +147,7 @@ def make_plan(
             _SOLID_STATE_BYTES + 4 * max(ends, layer), 4 * (ends + layer) + int(stem * value_bytes)
         ),
         left_out=left_out,
+        towers=model.towers,
     )
 
 

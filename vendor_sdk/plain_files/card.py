@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -83,9 +84,31 @@ def write_card(source: Path, package: Path, manifest: Manifest) -> None:
     metadata = _METADATA.match(text)  # The hub reads this only from the very top.
     body = _without_loading_code(text[metadata.end() :] if metadata else text)
     opening, rest = _split_at_first_section(body, manifest.name)
-    parts = (metadata[1] if metadata else "", opening, _instructions(manifest), rest)
+    _write(package, metadata[1] if metadata else "", opening, _instructions(manifest), rest)
+
+
+def note_text_only(folder: Path, towers: Sequence[str]) -> None:
+    """The card of a multimodal model promises more than its package does."""
+    parts = ", ".join(f"`{tower}`" for tower in towers)
+    note = "**This package is text only.** It takes no images, video or sound"
+    note += f", and leaves out these parts of the original model: {parts}." if parts else "."
+    _add_note(folder, note, {"pipeline_tag": "text-generation"})
+
+
+def _add_note(folder: Path, note: str, replaced: Mapping[str, str]) -> None:
+    """End the card's introduction with `note`, and give those keys of its metadata new values."""
+    text = _read(folder)
+    metadata = _METADATA.match(text)
+    top, body = (metadata[1], text[metadata.end() :]) if metadata else ("", text)
+    for key, value in replaced.items():
+        top = re.sub(rf"^{key}:[ \t]*\S.*$", f"{key}: {value}", top, flags=re.MULTILINE)
+    rest = _split_at_first_section(body, "")[1]
+    _write(folder, top, body.removesuffix(rest), note, rest)
+
+
+def _write(folder: Path, *parts: str) -> None:
     card = "\n\n".join(part.strip("\n") for part in parts if part.strip()) + "\n"
-    (package / CARD_FILE).write_bytes(encode_edited(card))
+    (folder / CARD_FILE).write_bytes(encode_edited(card))
 
 
 def linked_files(folder: Path) -> list[str]:

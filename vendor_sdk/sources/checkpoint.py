@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from semiopen.runtime.architecture.stack import (
     without_kernels,
 )
 from semiopen.runtime.hub.options import Hub
+from semiopen.vendor_sdk.plain_files.card import note_text_only
 from semiopen.vendor_sdk.sources import meta_layout, tokenizer_files
 from semiopen.vendor_sdk.sources.extra_files import choose_extras
 from semiopen.vendor_sdk.sources.location import Location, files_in
@@ -34,6 +35,7 @@ from semiopen.vendor_sdk.sources.meta_layout import PARAMS_FILE
 from semiopen.vendor_sdk.sources.side_files import copy_files, copy_side_files
 from semiopen.vendor_sdk.sources.tokenizer_files import SENTENCEPIECE_FILE
 from semiopen.vendor_sdk.sources.weight_files import Computed, open_weights, read_tensor
+from semiopen.vendor_sdk.sources.wrappers import Wrapper, is_wrapper
 
 _BIN_INDEX_FILE = "pytorch_model.bin.index.json"
 # In transformers' order of preference.
@@ -44,6 +46,8 @@ _MAX_META_PARTS = 16
 # What torch.compile, FSDP and activation checkpointing put into names, at any depth.
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OUTER_WRAPPERS = ("module.", "base_model.model.", "_forward_module.")  # DDP, PEFT and Lightning.
+_FLOATS = ("F32", "F16", "BF16")
+_READABLE_QUANTISERS = ("fp8", "mxfp4", "compressed-tensors")
 UNQUANTISE = "Pack the unquantised model. Customers can quantise the open layers as they load it."
 
 
@@ -54,6 +58,7 @@ class Checkpoint:
     config_fields: dict[str, Any]
     config: PreTrainedConfig
     tensors: dict[str, TensorSource]
+    tower_tensors: list[str] = field(default_factory=list)  # Of a multimodal source; left out.
 
     def read(self, name: str) -> torch.Tensor:
         return read_tensor(self.tensors[name])
@@ -72,6 +77,11 @@ class SourceModel:
     config: PreTrainedConfig
     weight_files: list[str]
     weight_index: str  # The file that says how to read them, which may be the only one of them.
+    wrapper: Wrapper | None = None  # If the source is multimodal. The config is its text model's.
+
+    @property
+    def towers(self) -> list[str]:
+        return self.wrapper.towers if self.wrapper else []
 
     @property
     def layout(self) -> str:
@@ -82,6 +92,11 @@ class SourceModel:
     @property
     def weight_bytes(self) -> int:
         return sum(map(self.location.size, self.weight_files))
+
+    @property
+    def text_bytes(self) -> int:
+        """An estimate of how much of the weights is the text model's."""
+        return int(self.weight_bytes * (self.wrapper.text_share if self.wrapper else 1))
 
     @property
     def download_bytes(self) -> int:
@@ -115,14 +130,15 @@ class SourceModel:
             for tensor in _unwrapped([tensor for part in parts for tensor in part]):
                 if tensors.setdefault(tensor.spec.name, tensor) is not tensor:
                     raise SourceError(f"Two weight files hold tensor {tensor.spec.name}.")
-            if tensors and not (fields.get("dtype") or fields.get("torch_dtype")):
-                largest = max(tensors.values(), key=lambda tensor: tensor.spec.nbytes)
-                dtype = TORCH_DTYPES[largest.spec.dtype]
-                if dtype in (torch.float32, torch.float16, torch.bfloat16):
-                    fields = fields | {"dtype": str(dtype).removeprefix("torch.")}
-            yield Checkpoint(
-                self.side_files, self.location.source, fields, build_config(fields), tensors
-            )
+            left_out: list[str] = []
+            if self.wrapper:
+                tensors, left_out, fields = self.wrapper.split(tensors, fields)
+            floats = [tensor.spec for tensor in tensors.values() if tensor.spec.dtype in _FLOATS]
+            if floats and not (fields.get("dtype") or fields.get("torch_dtype")):
+                dtype = TORCH_DTYPES[max(floats, key=lambda spec: spec.nbytes).dtype]
+                fields = fields | {"dtype": str(dtype).removeprefix("torch.")}
+            source, config = self.location.source, build_config(fields)
+            yield Checkpoint(self.side_files, source, fields, config, tensors, left_out)
 
 
 @contextmanager
@@ -144,16 +160,18 @@ def find_model(source: StrPath, hub: Hub, trust_remote_code: bool = False) -> It
     with tempfile.TemporaryDirectory(prefix="semiopen-") as scratch:
         side_files = Path(scratch)
         if PARAMS_FILE in names and parts and not (entry and CONFIG_FILE in names):
-            fields = _meta_fields(location, side_files)
+            fields, wrapper = _meta_fields(location, side_files), None
             index, weight_files = PARAMS_FILE, _meta_parts(len(parts))
         else:
-            fields = _transformers_fields(location, side_files, trust_remote_code)
-            index = _weight_index(location, fields.get("transformers_weights") or entry)
+            fields, wrapper = _transformers_fields(location, side_files, trust_remote_code)
+            named = location.read_json(CONFIG_FILE).get("transformers_weights")
+            index = _weight_index(location, named or entry)
             weight_files = _weight_files(location, index)
         if missing := sorted(set(weight_files) - set(location.look_for(weight_files))):
             raise SourceError(f"{missing[0]} is missing from {source}.", "Fetch the whole model.")
         location.keep_for_offline_use(has_weights=False)
-        yield SourceModel(location, side_files, fields, build_config(fields), weight_files, index)
+        config = build_config(fields)
+        yield SourceModel(location, side_files, fields, config, weight_files, index, wrapper)
 
 
 def _unwrapped(tensors: list[TensorSource]) -> list[TensorSource]:
@@ -187,7 +205,7 @@ def _meta_fields(location: Location, side_files: Path) -> dict[str, Any]:
 
 def _transformers_fields(
     location: Location, side_files: Path, trust_remote_code: bool
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], Wrapper | None]:
     if CONFIG_FILE not in location.names:
         if fnmatch.filter(location.names, "*.gguf"):
             raise UnsupportedModelError(f"{location.label} holds only GGUF weights.", UNQUANTISE)
@@ -195,13 +213,17 @@ def _transformers_fields(
             f"{location.label} has no {CONFIG_FILE}.",
             f"Give a model in the transformers format, or Meta's {PARAMS_FILE} and .pth files.",
         )
-    fields = without_kernels(location.read_json(CONFIG_FILE))
-    config = build_config(fields)
-    stock_name = causal_lm_class(config).__name__
-    if fields.get("quantization_config"):
-        raise unsupported(config.model_type, "its weights are quantised", UNQUANTISE)
-    if "AutoModelForCausalLM" in (fields.get("auto_map") or {}):
-        if stock_name not in (fields.get("architectures") or []):
+    given = without_kernels(location.read_json(CONFIG_FILE))
+    config = build_config(given)
+    wrapper = Wrapper(given) if is_wrapper(config) else None
+    fields = wrapper.text_fields if wrapper else given
+    stock_name = (type(wrapper.model) if wrapper else causal_lm_class(config)).__name__
+    if quantiser := fields.get("quantization_config"):
+        method = quantiser.get("quant_method") if isinstance(quantiser, dict) else None
+        if method not in _READABLE_QUANTISERS:
+            raise unsupported(config.model_type, "its weights are quantised", UNQUANTISE)
+    if "AutoModelForCausalLM" in (given.get("auto_map") or {}):
+        if stock_name not in (given.get("architectures") or []):
             raise unsupported(
                 config.model_type,
                 "it needs custom code, which the enclave never runs",
@@ -219,9 +241,13 @@ def _transformers_fields(
             del fields[name]
             message = f"The package's {CONFIG_FILE} leaves out {name}, with which it could not run."
             warnings.warn(message, SemiOpenWarning, stacklevel=2)
-    _write_config(side_files, fields)
+    _write_config(side_files, given)
     tokenizer_files.gather(location, side_files, trust_remote_code)
-    return fields
+    if wrapper:
+        with tokenizer_files.without_processor(location, side_files):
+            _write_config(side_files, fields)
+        note_text_only(side_files, wrapper.towers)
+    return fields, wrapper
 
 
 def _write_config(side_files: Path, fields: dict[str, Any]) -> None:

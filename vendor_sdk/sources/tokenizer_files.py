@@ -1,10 +1,11 @@
 """Loading a source's tokenizer, and turning an unusual one into a plain tokenizer.json."""
 
+import contextlib
 import json
 import re
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from semiopen.vendor_sdk.sources.side_files import copy_side_files
 
 SENTENCEPIECE_FILE = "tokenizer.model"
 
+_TEMPLATE_FILE = "chat_template.jinja"
+_PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # The first has precedence.
 _PROBES = (
     "Hello, world! It costs $3.50.",
     "  two leading spaces,  and trailing ",
@@ -70,6 +73,32 @@ def gather(location: Location, folder: Path, trust_remote_code: bool) -> None:
         (folder / TOKENIZER_SETTINGS).write_text(json.dumps(fields, indent=2))
     if has_tokenizer(folder):
         load_tokenizer(folder)  # So that a damaged one is never signed.
+
+
+@contextlib.contextmanager
+def without_processor(location: Location, folder: Path) -> Iterator[None]:
+    """Keep a multimodal model's tokenizer as it is, while its config gives way to a text one."""
+    if not has_tokenizer(folder):
+        yield
+        return
+    before = load_tokenizer(folder)
+    if before.chat_template is None:
+        files = map(location.read_json, location.look_for(_PROCESSOR_FILES))
+        templates = (fields.get("chat_template") for fields in files)
+        if template := next((each for each in templates if isinstance(each, str)), None):
+            (folder / _TEMPLATE_FILE).write_text(template, "utf-8")
+    yield
+    path = folder / TOKENIZER_SETTINGS
+    settings = json.loads(path.read_bytes()) if path.is_file() else {}
+    # With this, AutoProcessor would look for the image processor, and tools load by that class.
+    settings.pop("processor_class", None)
+    settings["tokenizer_class"] = type(before).__name__
+    path.write_text(json.dumps(settings, indent=2))
+    after = load_tokenizer(folder)
+    if any(after(text)["input_ids"] != before(text)["input_ids"] for text in _PROBES):
+        before.chat_template = after.chat_template
+        before.init_kwargs.pop("processor_class", None)
+        _save_checked(before, folder, lambda text: before(text)["input_ids"])
 
 
 def _save_custom_as_plain(source: Path, folder: Path) -> None:

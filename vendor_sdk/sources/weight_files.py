@@ -30,6 +30,13 @@ def read_tensor(tensor: TensorSource) -> torch.Tensor:
     return view_as_tensor(tensor.spec, data)
 
 
+def same_bytes(one: TensorSource, other: TensorSource) -> bool:
+    return (one.spec.dtype, one.spec.shape) == (other.spec.dtype, other.spec.shape) and all(
+        bytes(ours) == bytes(theirs)
+        for ours, theirs in zip(one.pieces(), other.pieces(), strict=True)
+    )
+
+
 class Computed:
     """Serves the bytes of tensors that must be put together first, a few of them at a time."""
 

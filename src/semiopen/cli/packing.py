@@ -35,6 +35,10 @@ _solid_options = options.together(
 )
 
 
+def _source_facts(found: "semiopen.PackPlan | semiopen.PackResult") -> dict[str, str]:
+    return {"Text only": f"leaves out {', '.join(found.towers)}"} if found.towers else {}
+
+
 def _show_plan(source: str, given: dict[str, Any], as_json: bool) -> None:
     from semiopen.formats.files import size_in_words as size
 
@@ -56,6 +60,7 @@ def _show_plan(source: str, given: dict[str, Any], as_json: bool) -> None:
         return
     facts = {
         "Model": f"{plan.parameters:,} parameters in {plan.total_layers} layers ({plan.layout})",
+        **_source_facts(plan),
         "Weights": f"{size(plan.weight_bytes)}, of which {size(plan.download_bytes)} to download",
         "Sealed shard": f"{size(plan.sealed_bytes)} at depth {plan.layers}",
         "Package": f"{size(plan.package_bytes)} in {plan.output}; {size(plan.free_bytes)} free",
@@ -141,6 +146,7 @@ def pack(source: str, dry_run: bool, as_json: bool, **given: Any) -> None:
             "output": str(result.output),
             "signer_is_new": result.signer_is_new,
             "left_out": result.left_out,
+            "towers": result.towers,
             "selection": checked and reports.selection_fields(checked),
             "table_ratio": checked and checked.table_ratio[-1],
             "table_queries": checked and checked.table_queries,
@@ -152,6 +158,7 @@ def pack(source: str, dry_run: bool, as_json: bool, **given: Any) -> None:
             reports.print_selection(checked)
         print_facts(
             {"Package": result.output, **reports.manifest_facts(manifest)}
+            | _source_facts(result)
             | (reports.audit_facts(manifest) if manifest.audit else {})
         )
     if result.signer_is_new:

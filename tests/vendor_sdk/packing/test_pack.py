@@ -218,7 +218,7 @@ def test_a_write_that_fails_keeps_the_old_package_and_leaves_nothing_else(
         ("distilbert", "encoder-only"),
         ("t5", "encoder-decoder"),
         ("bart", "encoder-decoder"),
-        ("gemma3", "multimodal"),
+        ("qwen2_vl", "multimodal"),
     ],
 )
 def test_other_kinds_of_model_are_refused_from_the_config_alone(family, reason, tmp_path):
