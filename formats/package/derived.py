@@ -5,11 +5,11 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import StringConstraints
 
-from semiopen.formats.documents import Document, RandomId, Sha256, parse_json_object
+from semiopen.formats.documents import Document, RandomId, Sha256, parse_json_object, since
 from semiopen.formats.errors import FormatError
 from semiopen.formats.files import open_regular, read_capped
 from semiopen.formats.package.file_faults import Fault, changed_files, unlisted_file
@@ -37,6 +37,8 @@ from semiopen.formats.package.tensor_files import (
 )
 
 STEM_FILE = "model-stem.safetensors"
+# Stops a stock loader whose names for the sealed layers are not those in the shard.
+TRIPWIRE_FILE = "model-tripwire.safetensors"
 VENDOR_FILES = (MANIFEST_FILE, SHARD_FILE, STUB_FILE)  # Signed, and copied unchanged.
 # Names an empty tensor after the package's id, for loaders that pass on only tensors.
 PACKAGE_PREFIX = RESERVED_PREFIX + "package."
@@ -44,20 +46,34 @@ RESTORE_AS_SAVED = "Restore the folder as save_pretrained wrote it."
 
 OWN_FILE = re.compile(
     r"^((generation_)?config\.json|model\.safetensors\.index\.json"
-    r"|model-(stem|\d{5}-of-\d{5})\.safetensors)$"
+    r"|model-(stem|tripwire|\d{5}-of-\d{5})\.safetensors)$"
 )
 
 _OwnFile = Annotated[str, StringConstraints(pattern=OWN_FILE.pattern)]
 _NAMES_CODE = re.compile("architectures|auto_map|.*(attn|experts)_implementation.*")
 
+Head = Literal[
+    "causal-lm", "bare", "sequence-classification", "token-classification", "question-answering"
+]
+AUTO_CLASSES: dict[Head, str] = {
+    "causal-lm": "AutoModelForCausalLM",
+    "bare": "AutoModel",
+    "sequence-classification": "AutoModelForSequenceClassification",
+    "token-classification": "AutoModelForTokenClassification",
+    "question-answering": "AutoModelForQuestionAnswering",
+}
+"""What can stand on a package's layers, and the class of transformers that asks for it."""
+
 
 class Derivation(Document):
     FORMAT = "semiopen.derived"
+    VERSION = 2
 
     package_id: RandomId
     vendor_config: str  # The signed config.json, whose place this package's own has taken.
     stem: dict[str, str]  # The name in STEM_FILE of each of the manifest's stem tensors.
     files: dict[_OwnFile, Sha256]
+    head: Head = since(2, "causal-lm")
 
 
 @dataclass(frozen=True)

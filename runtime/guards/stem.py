@@ -5,7 +5,7 @@ making such a change is refused, since otherwise it would train nothing in silen
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import nn
 
 from semiopen.formats.errors import SealedError
 from semiopen.formats.package.tensor_files import TensorSource
+from semiopen.runtime.architecture.heads import body_prefix
 from semiopen.runtime.architecture.skeleton import TORCH_DTYPES, view_as_tensor
 from semiopen.runtime.architecture.stack import (
     BoundaryReached,
@@ -43,12 +44,12 @@ class Stem:
     def freeze(self, model: Any) -> None:
         """Once its weights are in, since loading them undoes any earlier freeze."""
         stack, keys = find_stack(model), KeyMap(model)
-        self._prefix = stack.path[: stack.path.rfind(".") + 1]
+        self._prefix = body_prefix(model)
         tensors = model.state_dict(keep_vars=True)
         embedding = model.get_input_embeddings().weight
         for signed_name in self._vendor_files.manifest.stem_tensors:
-            name = str(keys.target(signed_name))
-            if not name.startswith(self._prefix):
+            name = keys.target(signed_name) or self._by_ending(signed_name, tensors)
+            if name is None or not name.startswith(self._prefix):
                 name = next(name for name, tensor in tensors.items() if tensor is embedding)
             self.names[signed_name] = name
             tensors[name].requires_grad_(False)
@@ -60,6 +61,12 @@ class Stem:
         self._feeds_layer_0_directly = _feeds_layer_0_directly(stack)
         stack.owner.register_forward_pre_hook(self._before_forward, with_kwargs=True)
         model.register_load_state_dict_pre_hook(self._before_loading)
+
+    def _by_ending(self, signed_name: str, names: Iterable[str]) -> str | None:
+        """For a class that has its own name for the layers' owner."""
+        inside = (name for name in names if name.startswith(self._prefix))
+        alike = (n for n in inside if f".{signed_name}".endswith(f".{n[len(self._prefix) :]}"))
+        return max(alike, key=len, default=None)
 
     def check(self, owner: nn.Module, *, is_training: bool) -> None:
         for name in self.names.values():

@@ -39,6 +39,7 @@ class Chat:
         device: str | None = None,
         **load_options: Any,
     ) -> None:
+        load_options["head"] = "causal-lm"  # And not whichever a fine-tune was saved with.
         self.model = SemiOpenModel.from_pretrained(package, **load_options).to(pick_device(device))
         folder = self.model.semiopen_folder
         if not has_tokenizer(folder):

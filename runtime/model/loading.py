@@ -18,10 +18,12 @@ from semiopen.formats.errors import (
     SemiOpenError,
 )
 from semiopen.formats.files import StrPath, user_path
+from semiopen.formats.package.derived import Head
 from semiopen.formats.package.manifest import Manifest
 from semiopen.formats.package.shard import RESERVED_PREFIX
+from semiopen.runtime.architecture.heads import stock_class
 from semiopen.runtime.architecture.layer_output import expects_tuple
-from semiopen.runtime.architecture.stack import build_config, causal_lm_class, find_stack
+from semiopen.runtime.architecture.stack import build_config, find_stack
 from semiopen.runtime.client.calls import Boundary
 from semiopen.runtime.compat.peft import CONFIGS_ATTRIBUTE
 from semiopen.runtime.compat.transformers import (
@@ -33,6 +35,12 @@ from semiopen.runtime.compat.transformers import (
 )
 from semiopen.runtime.guards.stem import Stem, untie_head
 from semiopen.runtime.hub.options import Hub
+from semiopen.runtime.model.heads import (
+    always_hooked,
+    checked_head,
+    options_for_head,
+    require_filled,
+)
 from semiopen.runtime.output_cache.cache import OutputCache, Store, open_store
 from semiopen.runtime.packages.config_rules import (
     checked_derived_config,
@@ -68,6 +76,7 @@ class SemiOpenModel:
     config: PreTrainedConfig
     semiopen_manifest: Manifest
     semiopen_folder: Path
+    _head: Head | None = None  # Each stitched class has its own.
 
     def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
         if type(self) is SemiOpenModel:
@@ -96,6 +105,7 @@ class SemiOpenModel:
         vendor_key: StrPath | None = None,
         allow_derived: bool = False,
         *,
+        head: Head | None = None,
         allow_other_package: bool = False,
         output_cache: int | str | None = None,
         output_cache_dir: StrPath | None = None,
@@ -110,6 +120,9 @@ class SemiOpenModel:
             license: The licence file. A client of a running enclave needs none.
             vendor_key: The file of the vendor's public key, which must have signed the package.
             allow_derived: Accept a fine-tune that someone else saved.
+            head: What stands on the layers: "causal-lm", "bare" (nothing, as with AutoModel),
+                "sequence-classification", "token-classification" or "question-answering".
+                By default it is the head that the folder was saved with.
             allow_other_package: Accept an adapter or checkpoint tuned on another package.
             output_cache: A size such as "2GB", up to which the enclave's outputs are kept for
                 later epochs.
@@ -118,6 +131,9 @@ class SemiOpenModel:
                 `device_map`, `revision` and `token`, and the hub's `endpoint`.
         """
         refuse_other_weights(hf_options)
+        head = cls._head if head is None else checked_head(head)
+        if head is None and is_from_auto_class(hf_options):
+            head = "causal-lm"  # A stub names a head for every other auto class.
         store = open_store(output_cache, output_cache_dir)
         adapter, adapter_options = take_adapter(hf_options)
         package = open_for_use(
@@ -131,7 +147,7 @@ class SemiOpenModel:
         )
         # A tool may be rebuilding a model from its path alone, as TRL does for a reference.
         with package.connect(may_borrow=is_from_auto_class(hf_options)) as client:
-            model, loading_info = cls._load(package, client, hf_options, store, allows_others)
+            model, loading_info = cls._load(package, client, hf_options, store, allows_others, head)
             if not user_path(path_or_repo_id).is_dir():
                 model.name_or_path = model.config.name_or_path = str(path_or_repo_id)
             if adapter is not None:
@@ -140,7 +156,7 @@ class SemiOpenModel:
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
-        """AutoModelForCausalLM calls this on a package's stub. There is nothing to record."""
+        """An auto class calls this on a package's stub. There is nothing to record."""
 
     def save_pretrained(
         self, save_directory: StrPath, is_main_process: bool = True, *args: Any, **options: Any
@@ -166,9 +182,8 @@ class SemiOpenModel:
         refuse_other_layouts(options)
         options["save_original_format"] = False  # Trainer resumes by the model's own names.
         if stock.should_save_on_this_rank(is_main_process):
-            save_derived(
-                self, self._vendor_files, self._stem, user_path(save_directory), save_stock
-            )
+            folder, head = user_path(save_directory), self._head or "causal-lm"
+            save_derived(self, head, self._vendor_files, self._stem, folder, save_stock)
         else:
             save_stock(save_directory)  # Writes nothing, but may have shards to contribute.
 
@@ -261,6 +276,7 @@ class SemiOpenModel:
         options: dict[str, Any],
         store: Store | None = None,
         allows_others: bool = False,
+        head: Head | None = None,
     ) -> tuple[Any, Any]:
         """The model and transformers' loading info. The package's files must have been checked."""
         signed, derived, manifest = package.signed, package.derived, package.signed.manifest
@@ -268,8 +284,10 @@ class SemiOpenModel:
         vendors = build_config(json.loads(files.vendor_config))
         own = checked_derived_config(derived) if derived else vendors
         options = with_checked_config(own, options)
+        head, may_resize = head or files.head, bool(options.get("ignore_mismatched_sizes"))
+        options |= options_for_head(own, files.head, head, files.stored_stem)
         # The files hold no head of its own, so it is loaded tied and parted afterwards.
-        unties = _is_tied(own) and not _is_tied(options["config"])
+        unties = head == "causal-lm" and _is_tied(own) and not _is_tied(options["config"])
         if unties:
             options["config"].tie_word_embeddings = True
         link = Link(
@@ -279,14 +297,13 @@ class SemiOpenModel:
             package_id=manifest.package_id,
             outputs=None if store is None else OutputCache(store, signed.manifest_sha256, own),
         )
-        stock: Any = super(SemiOpenModel, _stitched_class(causal_lm_class(own)))
+        stock: Any = super(SemiOpenModel, _stitched_class(stock_class(own, head), head))
         model, info = stock.from_pretrained(
             str(files.folder),
             _Parts(link, files, Provenance(manifest, allows_others)),
             **options | {"output_loading_info": True, "trust_remote_code": False},
         )
-        if unfilled := sorted({*info["missing_keys"], *(k for k, *_ in info["mismatched_keys"])}):
-            raise IntegrityError(f"The package has no weights that fit {', '.join(unfilled[:3])}.")
+        require_filled(model, info, files.head, head, may_resize)
         SemiOpenModel._guard_stem(model, is_derived=derived is not None)
         if unties:
             untie_head(model)
@@ -294,12 +311,15 @@ class SemiOpenModel:
 
 
 @functools.cache
-def _stitched_class(stock: Any) -> Any:
+def _stitched_class(stock: Any, head: Head) -> Any:
     # transformers and Trainer look things up by class name, so it stays the stock one.
     answered_by_stock = {name: getattr(stock, name) for name in JUDGED_BY_MODULE}
-    return type(
-        stock.__name__, (SemiOpenModel, stock), {**answered_by_stock, "__module__": __name__}
-    )
+    own = {
+        "_head": head,
+        "__module__": __name__,
+        **(always_hooked(stock) if head == "bare" else {}),
+    }
+    return type(stock.__name__, (SemiOpenModel, stock), answered_by_stock | own)
 
 
 def _is_tied(config: PreTrainedConfig) -> bool:

@@ -9,13 +9,14 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from semiopen.formats.errors import SealedError, SemiOpenWarning
-from semiopen.formats.package.derived import DerivedPackage
+from semiopen.formats.package.derived import DerivedPackage, Head
 from semiopen.formats.package.signed import CONFIG_FILE
 from semiopen.runtime.architecture.stack import build_config
 
 _OTHER_WEIGHTS = ("gguf_file", "key_mapping", "state_dict", "variant")
 _LOADER_OPTIONS = ("dtype", "torch_dtype", "quantization_config")
 _NEVER_SAVED = ("_name_or_path", "architectures", "auto_map", "distributed_config")
+_OF_OTHER_HEADS = ("problem_type", "token_classification_bias")
 _HARMLESS_SETTING = re.compile(
     r"""_name_or_path | architectures | auto_map | dtype | use_cache | return_dict | output_.*
       | .*_token_id | .*(dropout|pdrop).* | quantization_config | distributed_config
@@ -67,16 +68,20 @@ def with_checked_config(own: PreTrainedConfig, options: dict[str, Any]) -> dict[
     return rest | {"config": config}
 
 
-def derived_config(vendor_config: str, config: PreTrainedConfig, is_untied: bool) -> dict[str, Any]:
+def derived_config(
+    vendor_config: str, config: PreTrainedConfig, is_untied: bool, head: Head
+) -> dict[str, Any]:
     """The vendor's config.json, with the settings of `config` that a customer may change."""
     fields: dict[str, Any] = json.loads(vendor_config)
     fields.pop("torch_dtype", None)
     saved = json.loads(config.to_json_string(use_diff=False))
+    # A causal model has no use for those, and the first release would refuse them.
+    left_out = _NEVER_SAVED + (_OF_OTHER_HEADS if head == "causal-lm" else ())
     for name, value in _changes(build_config(fields), config).items():
         if not is_harmless(name, value):
             message = f"The config's {name} is not saved: the enclave keeps the vendor's value."
             warnings.warn(message, SemiOpenWarning, stacklevel=4)
-        elif name not in _NEVER_SAVED:
+        elif name not in left_out:
             fields[name] = saved.get(name)
     if is_untied and getattr(config, "tie_word_embeddings", False):
         fields["tie_word_embeddings"] = False
@@ -91,7 +96,7 @@ def _changes(before: PreTrainedConfig, after: PreTrainedConfig) -> dict[str, Any
 
 def is_harmless(name: str, value: Any) -> bool:
     is_untying = name == "tie_word_embeddings" and value is False
-    return is_untying or _HARMLESS_SETTING.fullmatch(name) is not None
+    return is_untying or name in _OF_OTHER_HEADS or _HARMLESS_SETTING.fullmatch(name) is not None
 
 
 def _refuse_changes(before: PreTrainedConfig, after: PreTrainedConfig) -> None:

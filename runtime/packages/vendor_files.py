@@ -8,7 +8,7 @@ from typing import Any, Self
 from semiopen.formats.documents import parse_json_object
 from semiopen.formats.errors import IntegrityError
 from semiopen.formats.files import copy_hashing, open_regular, sha256_file, stays_inside
-from semiopen.formats.package.derived import STEM_FILE, VENDOR_FILES, DerivedPackage
+from semiopen.formats.package.derived import STEM_FILE, VENDOR_FILES, DerivedPackage, Head
 from semiopen.formats.package.file_kinds import (
     is_tokenizer_file,
     loadable_files,
@@ -43,6 +43,7 @@ class VendorFiles:
             "weight_map"
         ]
         self.sealed_names = [name for name, place in places.items() if place == SHARD_FILE]
+        self.head: Head = derived.derivation.head if derived else "causal-lm"
         if derived:
             self.vendor_config = derived.derivation.vendor_config
             self._stem = {name: (STEM_FILE, own) for name, own in derived.derivation.stem.items()}
@@ -69,6 +70,11 @@ class VendorFiles:
         with contextlib.ExitStack() as stack:
             self._files = {n: stack.enter_context(open_regular(self.folder / n)) for n in names}
             weakref.finalize(self, stack.pop_all().close)
+
+    @property
+    def stored_stem(self) -> list[str]:
+        """The names of the stem's tensors in this folder's files."""
+        return [name for _, name in self._stem.values()]
 
     def stem_tensor(self, signed_name: str) -> TensorSource:
         place, name = self._stem[signed_name]

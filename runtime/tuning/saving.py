@@ -1,7 +1,6 @@
 """Writing a stitched model as a derived package."""
 
 import os
-import re
 import shutil
 import tempfile
 import warnings
@@ -9,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoTokenizer
 
 from semiopen.formats.errors import SealedError, SemiOpenError, SemiOpenWarning
@@ -19,14 +17,15 @@ from semiopen.formats.package.derived import (
     OWN_FILE,
     PACKAGE_PREFIX,
     STEM_FILE,
+    TRIPWIRE_FILE,
     VENDOR_FILES,
     Derivation,
+    Head,
     model_files,
     write_stem,
 )
 from semiopen.formats.package.file_kinds import has_tokenizer
 from semiopen.formats.package.manifest import MANIFEST_FILE, SHARD_FILE
-from semiopen.formats.package.shard import RESERVED_PREFIX
 from semiopen.formats.package.signature import SIGNATURE_FILE
 from semiopen.formats.package.signed import (
     CONFIG_FILE,
@@ -39,18 +38,19 @@ from semiopen.formats.package.signed import (
 from semiopen.formats.package.tensor_files import (
     TensorSource,
     TensorSpec,
+    encode_header,
     tensor_sha256,
     tensors_in,
 )
-from semiopen.runtime.architecture.skeleton import Skeleton
-from semiopen.runtime.architecture.stack import build_config
+from semiopen.runtime.architecture.heads import body_prefix, weightless
+from semiopen.runtime.architecture.stack import build_config, find_stack
 from semiopen.runtime.compat.transformers import not_saving
 from semiopen.runtime.guards.stem import Stem, has_other_values
 from semiopen.runtime.packages.config_rules import derived_config
 from semiopen.runtime.packages.staging import scratch_folder
 from semiopen.runtime.packages.vendor_files import VendorFiles
+from semiopen.runtime.tuning.loadability import require_loadable
 
-_WRAPPED = re.compile(r"\.(base_layer|original_module)\.")
 # Inside the folder, which a trainer also fills and which may be a mount point.
 _PARTIAL = ".semiopen-partial-"
 
@@ -66,6 +66,7 @@ def refuse_other_layouts(options: dict[str, Any]) -> None:
 
 def save_derived(
     model: Any,
+    head: Head,
     vendor_files: VendorFiles,
     stem: Stem,
     folder: Path,
@@ -83,11 +84,14 @@ def save_derived(
             with not_saving(model, left_out):
                 save_stock(staging)
             write_stem(staging / STEM_FILE, vendors, vendor_files.manifest.package_id)
+            config = derived_config(vendor_files.vendor_config, model.config, is_untied, head)
+            stock = weightless(build_config(config), head)
+            if head != "causal-lm":
+                _write_tripwire(staging, stock, vendor_files.sealed_names)
             saved = _index_shards(staging, vendor_files.sealed_names)
-            config = derived_config(vendor_files.vendor_config, model.config, is_untied)
-            _require_loadable(config, vendor_files.manifest.sealed_layers, saved, left_out)
+            require_loadable(stock, vendor_files.manifest.sealed_layers, saved, left_out)
             write_json(staging / CONFIG_FILE, config)
-            listing = _describe(staging, vendor_files, stem)
+            listing = _describe(staging, vendor_files, stem, head)
             legal = [name for name in vendor_files.legal_files if not (folder / name).exists()]
             for name in (SIGNATURE_FILE, *VENDOR_FILES, *legal):
                 vendor_files.copy(name, staging)
@@ -135,7 +139,8 @@ def _refuse_other_models(folder: Path, package_id: str) -> None:
 def _tensors_left_out(model: Any, vendors: dict[str, TensorSource]) -> tuple[set[str], bool]:
     """The names that STEM_FILE stands for, and whether a tied head has parted from them."""
     left_out = set()
-    is_untied = model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+    head = model.get_output_embeddings()
+    is_untied = head is not None and head.weight is not model.get_input_embeddings().weight
     for name, source in vendors.items():
         tensor = model.get_parameter_or_buffer(name)
         twins = {n for n, p in model.named_parameters(remove_duplicate=False) if p is tensor}
@@ -156,6 +161,18 @@ def _tensors_left_out(model: Any, vendors: dict[str, TensorSource]) -> tuple[set
     return left_out, is_untied
 
 
+def _write_tripwire(staging: Path, stock: Any, sealed_names: list[str]) -> None:
+    """The shard's names stop a stock loader. One that reads the open layers under other names
+    could pass them over, so it is given a misfit under such a name.
+    """
+    stack = find_stack(stock)
+    name = f"{stack.path}.0.{next(iter(stack.layers[0].state_dict()))}"
+    is_renamed = body_prefix(stock) != body_prefix(weightless(stock.config, "causal-lm"))
+    if is_renamed and name not in sealed_names:
+        misfit = TensorSpec(name=name, dtype="U8", shape=[0])
+        (staging / TRIPWIRE_FILE).write_bytes(encode_header([misfit], {"format": "pt"}))
+
+
 def _index_shards(staging: Path, sealed_names: list[str]) -> dict[str, TensorSpec]:
     """Returns what the open shards hold."""
     if (single := staging / "model.safetensors").exists():
@@ -167,52 +184,14 @@ def _index_shards(staging: Path, sealed_names: list[str]) -> dict[str, TensorSpe
             names = tensors_in(file.fileno(), path.name)
         # Without the package's mark, which a reseal may change.
         places |= {name: path.name for name in names if not name.startswith(PACKAGE_PREFIX)}
-        specs |= {name: tensor.spec for name, tensor in names.items()}
+        if path.name != TRIPWIRE_FILE:
+            specs |= {name: tensor.spec for name, tensor in names.items()}
         total += path.stat().st_size
     write_index(staging, places, total)
     return specs
 
 
-def _require_loadable(
-    config: dict[str, Any], depth: int, saved: dict[str, TensorSpec], left_out: set[str]
-) -> None:
-    """Before anything is replaced. Loading builds the vendor's architecture, and fills that."""
-    if any(map(_WRAPPED.search, saved)):
-        raise SealedError(
-            "The model still holds PEFT's layers, so it cannot be saved as a package.",
-            "Save the PeftModel for its adapter, or call merge_and_unload first.",
-        )
-    skeleton = Skeleton(build_config(config), torch.float32)
-    tied = skeleton.model.all_tied_weights_keys
-    packed = {name.partition(".quant_state.")[0] for name in saved if ".quant_state." in name}
-    hint = "A fine-tune keeps the vendor's layers, names and shapes. Nothing was saved."
-    for name, slot in sorted(skeleton.slots.items()):
-        spec = saved.get(name)
-        if skeleton.stack.layer_of(name) in range(depth):
-            if spec is not None:
-                raise SealedError(f"{name} would take the place of a sealed tensor.", hint)
-        elif spec is None:
-            if name not in left_out and tied.get(name) not in saved:
-                raise SealedError(f"The state_dict lacks {name}.", hint)
-        elif spec.shape != list(slot.shape) and name not in packed:
-            raise SealedError(f"{name} has shape {spec.shape}, not {list(slot.shape)}.", hint)
-    layers = len(skeleton.stack.layers)
-    if added := [name for name in sorted(saved) if (skeleton.stack.layer_of(name) or 0) >= layers]:
-        raise SealedError(f"{added[0]} is in a layer that the vendor's model lacks.", hint)
-    modules = {name.rpartition(".")[0] for name in skeleton.slots}
-    for name in sorted(saved):
-        is_part_of_a_weight = name.partition(".weight.")[0] in modules
-        if not (
-            name.rpartition(".")[0] in modules or is_part_of_a_weight or RESERVED_PREFIX in name
-        ):
-            message = (
-                f"{name} is saved, but the vendor's model has no such part, so it will not load."
-            )
-            warnings.warn(message, SemiOpenWarning, stacklevel=4)
-            break
-
-
-def _describe(staging: Path, vendor_files: VendorFiles, stem: Stem) -> bytes:
+def _describe(staging: Path, vendor_files: VendorFiles, stem: Stem, head: Head) -> bytes:
     with (staging / STEM_FILE).open("rb") as file:
         written = tensors_in(file.fileno(), STEM_FILE)
         for signed_name, name in stem.names.items():
@@ -223,6 +202,7 @@ def _describe(staging: Path, vendor_files: VendorFiles, stem: Stem) -> bytes:
         vendor_config=vendor_files.vendor_config,
         stem=stem.names,
         files={path.name: sha256_file(path) for path in sorted(staging.iterdir())},
+        head=head,
     ).to_bytes(indent=2)
 
 

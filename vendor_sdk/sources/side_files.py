@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from semiopen.formats.files import write_json
+from semiopen.formats.package.derived import AUTO_CLASSES, Head
 from semiopen.formats.package.file_kinds import (
     USUAL_TOKENIZER_FILES,
     is_legal_text,
@@ -22,28 +23,38 @@ _USUAL_NAMES = (
     *(CARD_FILE, GENERATION_FILE, "USE_POLICY.md"),
     *(name + suffix for name in ("LICENSE", "NOTICE", "EULA") for suffix in ("", ".txt", ".md")),
 )
-_OTHER_HEADS = (
-    "AutoModel",
-    "AutoModelForQuestionAnswering",
-    "AutoModelForSequenceClassification",
-    "AutoModelForTokenClassification",
-)
+_STUB_CLASSES: dict[Head, str] = {
+    "causal-lm": "SemiOpenModel",
+    "bare": "Bare",
+    "sequence-classification": "ForSequenceClassification",
+    "token-classification": "ForTokenClassification",
+    "question-answering": "ForQuestionAnswering",
+}
 # It imports only what the first release offered, so that every client can run it.
-_STUB_CODE = '''"""Lets AutoModelForCausalLM load this package when given trust_remote_code=True."""
+_STUB_CODE = '''"""Lets the auto classes load this package when given trust_remote_code=True."""
+
+import inspect
 
 from semiopen import SealedError, SemiOpenModel
 
-__all__ = ["OtherHead", "SemiOpenModel"]
+
+def with_head(head):
+    class WithHead(SemiOpenModel):
+        @classmethod
+        def from_pretrained(cls, *args, **options):
+            if "head" not in inspect.signature(SemiOpenModel.from_pretrained).parameters:
+                raise SealedError(
+                    "This semiopen loads a package only as a causal language model.",
+                    "Upgrade semiopen.",
+                )
+            return SemiOpenModel.from_pretrained(*args, **{**options, "head": head})
+
+    return WithHead
 
 
-class OtherHead(SemiOpenModel):
-    @classmethod
-    def from_pretrained(cls, *args, **options):
-        raise SealedError(
-            "This package loads only as a causal language model, and not with another head.",
-            "Load it with AutoModelForCausalLM. Its base_model gives the hidden states.",
-        )
-'''
+''' + "".join(
+    f'{name} = with_head("{head}")\n' for head, name in _STUB_CLASSES.items() if head != "causal-lm"
+)
 
 
 def copy_side_files(location: Location, folder: Path, with_tokenizer: bool) -> None:
@@ -77,10 +88,7 @@ def write_side_files(
     config = {
         **config_fields,
         "architectures": ["SemiOpenModel"],
-        "auto_map": {
-            "AutoModelForCausalLM": f"{stub}.SemiOpenModel",
-            **dict.fromkeys(_OTHER_HEADS, f"{stub}.OtherHead"),
-        },
+        "auto_map": {AUTO_CLASSES[head]: f"{stub}.{name}" for head, name in _STUB_CLASSES.items()},
     }
     for points_elsewhere in ("transformers_weights", "configuration_files", "_name_or_path"):
         config.pop(points_elsewhere, None)

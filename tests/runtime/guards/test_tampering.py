@@ -9,7 +9,6 @@ from functools import partial
 import peft
 import pytest
 import torch
-import transformers
 from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoModelForCausalLM, StaticCache
 
@@ -295,12 +294,6 @@ def test_tracing_raises_rather_than_keep_one_answer_for_ever(model, trace):
 
     with pytest.raises(SealedError, match="traced or exported"):
         trace(Logits(), prompts())
-
-
-@pytest.mark.parametrize("auto", ["AutoModel", "AutoModelForSequenceClassification"])
-def test_another_head_is_refused_in_words(package, auto):
-    with pytest.raises(SealedError, match="only as a causal language model"):
-        getattr(transformers, auto).from_pretrained(package, trust_remote_code=True)
 
 
 def test_compiled_decoding_keeps_the_open_layers_in_one_graph(tmp_path):

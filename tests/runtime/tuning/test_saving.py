@@ -182,7 +182,7 @@ def index_entry(folder):
         (setting("tokenizer_config.json", auto_map={"AutoTokenizer": ["a/b--c.D"]}), "names code"),
         (setting(LIST, vendor_config="{}"), "config that the vendor signed"),
         (setting(LIST, package_id="0" * 32), "tuned on package 000"),
-        (setting(LIST, format_version=2), "Upgrade semiopen"),
+        (setting(LIST, format_version=99), "Upgrade semiopen"),
     ],
 )
 def test_a_new_list_of_hashes_cannot_change_what_is_the_vendors(saved, change, cause):
