@@ -19,7 +19,12 @@ _ZAMBA = {"num_hidden_layers": 6, "layers_block_type": [_LINEAR, _LINEAR, "hybri
 
 # The default config leaves out something that the model needs.
 _INCOMPLETE: dict[str, dict[str, Any]] = {
-    "blt": {"num_hidden_layers": 4},
+    "blt": {
+        "num_hidden_layers": 4,
+        "encoder_config": {"hidden_size_global": 128},
+        "decoder_config": {"hidden_size_global": 128},
+        "global_config": {"hidden_size": 128},
+    },
     "cohere_compass_text": {
         "layer_types": [_SLIDING] * 3 + [_FULL],
         "rope_parameters": {
@@ -52,8 +57,12 @@ _DEPENDENT: dict[str, dict[str, Any]] = {
     "blenderbot": {"encoder_layers": 4},
     "dory": {"num_hidden_layers": 6, "n_input_layers": 2, "n_output_layers": 2},
     "dots3_note": {
-        "vision_config": {"adapter_out_dim": 64, "pyramid_num_routed": [-1, -1, 2, 4]},
-        "audio_config": {"adapter_out_dim": 64},
+        "vision_config": {
+            "adapter_in_dim": 64,
+            "adapter_out_dim": 64,
+            "pyramid_num_routed": [-1, -1, 2, 4],
+        },
+        "audio_config": {"adapter_input_size": 64, "adapter_out_dim": 64},
     },
     "dots3_note_text": {
         "sliding_window": WINDOW,
@@ -113,3 +122,14 @@ _DORMANT: dict[str, dict[str, Any]] = {
 }
 
 SETTINGS = {**_INCOMPLETE, **_DEPENDENT, **_DORMANT}
+
+# Shown in place of the error, for as long as these fail to build.
+_NEEDS_TARGET = "It runs only on the states of the model that it drafts for."
+_NEEDS_CODEBOOKS = "It takes several codebooks of audio at each step, and no text tokens."
+WHY_UNBUILT = {
+    "gemma3n": "Its vision tower needs timm and Pillow, which the project does not install.",
+    "gemma4_assistant": _NEEDS_TARGET,
+    "gemma4_unified_assistant": _NEEDS_TARGET,
+    "musicgen": _NEEDS_CODEBOOKS,
+    "musicgen_melody": _NEEDS_CODEBOOKS,
+}

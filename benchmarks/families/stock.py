@@ -69,6 +69,11 @@ def answer(model: transformers.PreTrainedModel, mode: str) -> dict[str, Any]:
     return {"tokens": output.sequences.tolist(), "logits": torch.stack(output.logits).tolist()}
 
 
+def import_model(family: str) -> None:
+    """Import the family's code before the forks, each of which would otherwise do so."""
+    _auto_class(family)._model_mapping[transformers.CONFIG_MAPPING[type_of(family)]]
+
+
 def _auto_class(family: str) -> Any:
     """For a wrapper, the causal class would often drop the towers that its releases hold."""
     if kind_of(family) == WRAPPER and type_of(family) in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:

@@ -1,5 +1,6 @@
 """One family, from its config to a verdict for each engine."""
 
+import contextlib
 import gc
 import importlib
 import tempfile
@@ -16,6 +17,7 @@ from benchmarks.families import sealed, stock
 from benchmarks.families.catalogue import kind_of
 from benchmarks.families.isolation import StepFailed, in_fork
 from benchmarks.families.results import CRASHED, SAME, Outcome, Result
+from benchmarks.families.settings import WHY_UNBUILT
 
 
 def warm_up(engines: Sequence[str]) -> None:
@@ -35,12 +37,14 @@ def warm_up(engines: Sequence[str]) -> None:
 def try_family(family: str, engines: Sequence[str], layers: int, *, verbose: bool) -> Result:
     """An engine is tried only if those before it gave the stock tokens."""
     result, run = Result(kind_of(family)), partial(in_fork, verbose=verbose)
+    with contextlib.suppress(Exception):  # The first fork then meets the error, and reports it.
+        stock.import_model(family)
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "source")
         try:
             expected = run(lambda: stock.build(family, source))
         except StepFailed as failure:
-            result.unbuilt = str(failure)
+            result.unbuilt = WHY_UNBUILT.get(family, str(failure))
             return result
         result.stock_lacks = [mode for mode in stock.MODES if mode not in expected]
         for engine in engines:
