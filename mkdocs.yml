@@ -117,3 +117,4 @@ nav:
       - results/solid.md
       - results/audit.md
       - results/fine-tuning.md
+      - results/families.md
