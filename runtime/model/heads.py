@@ -1,10 +1,8 @@
 """Loading a folder with another head than it was saved with. Only that head may start afresh."""
 
 import re
-import threading
 from collections.abc import Iterable, Mapping
-from functools import wraps
-from typing import Any, cast
+from typing import Any
 
 from transformers import PreTrainedConfig
 
@@ -22,7 +20,7 @@ def checked_head(head: object) -> Head:
         raise SemiOpenError(
             f"There is no head {head!r}.", f"Give one of {', '.join(AUTO_CLASSES)}."
         )
-    return cast(Head, head)
+    return head
 
 
 def options_for_head(
@@ -84,31 +82,3 @@ def require_filled(
             f"The saved {name} has shape {list(stored)}, and this model needs {list(needed)}.",
             "Keep the saved labels, or pass ignore_mismatched_sizes=True to start a new head.",
         )
-
-
-class _Calls(threading.local):
-    model: Any = None
-
-
-_being_called = _Calls()
-
-
-def always_hooked(stock: Any) -> dict[str, Any]:
-    """Methods for a bare model, whose own hooks stitch and guard it.
-
-    PEFT and others call a model's `forward` directly, which would pass those hooks by.
-    """
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        outer, _being_called.model = _being_called.model, self
-        try:
-            return stock.__call__(self, *args, **kwargs)
-        finally:
-            _being_called.model = outer
-
-    @wraps(stock.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        run = stock.forward if _being_called.model is self else call
-        return run(self, *args, **kwargs)
-
-    return {"__call__": call, "forward": forward}

@@ -33,14 +33,11 @@ from semiopen.runtime.compat.transformers import (
     skip_when_loading,
     take_adapter,
 )
+from semiopen.runtime.guards.media import guarded_generate
 from semiopen.runtime.guards.stem import Stem, untie_head
 from semiopen.runtime.hub.options import Hub
-from semiopen.runtime.model.heads import (
-    always_hooked,
-    checked_head,
-    options_for_head,
-    require_filled,
-)
+from semiopen.runtime.model.direct_calls import always_hooked
+from semiopen.runtime.model.heads import checked_head, options_for_head, require_filled
 from semiopen.runtime.output_cache.cache import OutputCache, Store, open_store
 from semiopen.runtime.packages.config_rules import (
     checked_derived_config,
@@ -314,11 +311,9 @@ class SemiOpenModel:
 def _stitched_class(stock: Any, head: Head) -> Any:
     # transformers and Trainer look things up by class name, so it stays the stock one.
     answered_by_stock = {name: getattr(stock, name) for name in JUDGED_BY_MODULE}
-    own = {
-        "_head": head,
-        "__module__": __name__,
-        **(always_hooked(stock) if head == "bare" else {}),
-    }
+    own = {"_head": head, "__module__": __name__, **guarded_generate(stock)}
+    if head == "bare":
+        own |= always_hooked(stock)
     return type(stock.__name__, (SemiOpenModel, stock), answered_by_stock | own)
 
 

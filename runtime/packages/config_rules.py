@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from semiopen.formats.errors import SealedError, SemiOpenWarning
+from semiopen.formats.errors import SealedError, SemiOpenError, SemiOpenWarning
 from semiopen.formats.package.derived import DerivedPackage, Head
 from semiopen.formats.package.signed import CONFIG_FILE
 from semiopen.runtime.architecture.stack import build_config
@@ -61,7 +61,11 @@ def with_checked_config(own: PreTrainedConfig, options: dict[str, Any]) -> dict[
     config, rest = copy.deepcopy(given), {}
     for name, value in options.items():
         if name not in _LOADER_OPTIONS and hasattr(config, name):
-            setattr(config, name, value)
+            try:
+                setattr(config, name, value)
+            except Exception as error:  # Each family validates in its own way.
+                reason = " ".join(str(error).split())
+                raise SemiOpenError(f"transformers refuses {name}={value!r}: {reason}") from error
         else:
             rest[name] = value
     _refuse_changes(own, config)

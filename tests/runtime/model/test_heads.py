@@ -140,8 +140,12 @@ def test_a_trained_head_is_replaced_only_on_request(classifier):
         load("sequence-classification", classifier, num_labels=5)
     anew = load("sequence-classification", classifier, num_labels=5, ignore_mismatched_sizes=True)
     assert answer(anew).shape == (3, 5)
-    with pytest.raises(SemiOpenError, match="no head 'reward'"):
-        SemiOpenModel.from_pretrained(classifier, head="reward")
+
+
+@pytest.mark.parametrize(("name", "value"), [("head", "reward"), ("num_labels", "2")])
+def test_a_bad_option_is_named(classifier, name, value):
+    with pytest.raises(SemiOpenError, match=f"{name}.'{value}'"):
+        SemiOpenModel.from_pretrained(classifier, **{name: value})
 
 
 def test_a_classifier_predicts_tokens_only_through_a_tied_head(classifier, tied, tmp_path):
