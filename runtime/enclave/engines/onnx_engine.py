@@ -1,6 +1,7 @@
 """The engine that runs a shard's own graph. It computes in fp32, and rounds only its output."""
 
 import gc
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from semiopen.formats.package.onnx_layout import GRAPH_ENTRY, LAYOUT_ENTRY, Grap
 from semiopen.formats.package.shard import PlainTensor
 from semiopen.formats.wire.frames import DTYPE_BYTES, MAX_LENGTH, Bits, Dtype, Ints, Step, Tokens
 from semiopen.runtime.enclave.engines.interface import Call, Result, State, with_slack
-from semiopen.runtime.enclave.engines.onnx_masks import sequence_numbers, visible
+from semiopen.runtime.enclave.engines.onnx_masks import chunk_numbers, sequence_numbers, visible
 
 _Floats = npt.NDArray[np.float32]
 
@@ -27,34 +28,42 @@ _FATAL_ONLY = 4  # Its other messages can quote an index, and so a token.
 
 
 @dataclass(frozen=True, repr=False)
-class _KeysAndValues:
-    arrays: list[_Floats]  # Each [batch, heads, length, head width].
+class _Memory:
+    shape: tuple[int, int]
+    cached: list[_Floats]  # Keys and values, each [batch, heads, length, head width].
+    states: list[_Floats]  # Of recurrent layers, each [batch, ...].
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays)
+        return sum(array.nbytes for array in self.cached + self.states)
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.arrays[0].shape[0], self.arrays[0].shape[2]
+    def is_croppable(self) -> bool:
+        return not self.states
 
-    def select(self, rows: list[int], length: int) -> "_KeysAndValues":
+    def select(self, rows: list[int], length: int) -> "_Memory":
+        if self.states and length != self.shape[1]:
+            raise ValueError("A recurrent state cannot be cut back.")
         index = slice(None) if rows == list(range(self.shape[0])) else rows
-        return _KeysAndValues([array[index, :, :length] for array in self.arrays])
+        cached = [array[index, :, :length] for array in self.cached]
+        return _Memory((len(rows), length), cached, [state[index] for state in self.states])
 
-    def shortened(self, length: int) -> "_KeysAndValues":
-        return _KeysAndValues([array[:, :, :length].copy() for array in self.arrays])
+    def shortened(self, length: int) -> "_Memory":
+        part = self.select(list(range(self.shape[0])), length)
+        return _Memory(part.shape, [array.copy() for array in part.cached], part.states)
 
 
 class OnnxEngine:
     name = "onnx"
-    merges_calls = True
 
     def __init__(self, unsealed: Mapping[str, PlainTensor]) -> None:
-        self._layout = GraphLayout.parse(bytes(unsealed[LAYOUT_ENTRY].data), "The graph's layout")
-        self.vocabulary, self.width = self._layout.vocabulary, self._layout.width
-        self._masks, self._pasts = self._layout.mask_inputs, self._layout.past_inputs
-        self._session: Any = _open_session(unsealed, self._layout.weights)
+        layout = GraphLayout.parse(bytes(unsealed[LAYOUT_ENTRY].data), "The graph's layout")
+        self._layout, self.vocabulary, self.width = layout, layout.vocabulary, layout.width
+        self.merges_calls = (
+            not layout.counts_past
+        )  # Or one client's length would show in another's.
+        self._masks, self._held = layout.mask_inputs, layout.past_inputs + layout.state_inputs
+        self._session: Any = _open_session(unsealed, layout.weights)
 
     def memory_needed(self, step: Step, piece: int) -> int:
         """benchmarks/step_memory.py compares this with what is measured."""
@@ -65,9 +74,14 @@ class OnnxEngine:
         cached = (3 if step.past else 2) * sum(
             heads * width for heads, width in layout.cache_shapes
         )
+        # So it is with the recurrent states, of which one at a time has several working copies.
+        sizes = [math.prod(shape) for shape in layout.state_shapes]
+        states = 3 * sum(sizes) + 8 * max(sizes, default=0)
         # One layer's keys and values are spread over all the heads, beside copies of its scores.
-        per_key = cached + layout.heads * (4 * layout.cache_shapes[0][1] + 6 * piece)
-        return with_slack(4 * step.batch * (activations + output + per_key * step.total_length))
+        head_width = max((width for _, width in layout.cache_shapes), default=0)
+        per_key = cached + layout.heads * (4 * head_width + 6 * piece)
+        per_row = activations + output + states + per_key * step.total_length
+        return with_slack(4 * step.batch * per_row)
 
     def can_split(self, step: Step, tokens: Tokens) -> bool:
         return True
@@ -75,36 +89,43 @@ class OnnxEngine:
     def run(
         self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool, piece: int = MAX_LENGTH
     ) -> Result:
-        before = cast(_KeysAndValues | None, past)
-        arrays = before.arrays if before else self._zeros(len(tokens.ids), 0)
-        positions, attended = _filled_in(tokens, arrays[0].shape[2])
+        memory = cast(_Memory | None, past) or self._zeros(len(tokens.ids), 0)
+        positions, attended = _filled_in(tokens, memory.shape[1])
         # As in transformers, only a call with no mask and no cache can be packed.
         is_packed = tokens.attended is None and not (past or keep)
         sequences = sequence_numbers(positions) if is_packed else None
-        hidden, arrays = self._forward(tokens.ids, positions, attended, sequences, arrays, piece)
-        return _rounded(hidden, dtype), _KeysAndValues(arrays) if keep else None
+        hidden, memory = self._forward(tokens.ids, positions, attended, sequences, memory, piece)
+        return _rounded(hidden, dtype), memory if keep else None
 
     def run_together(self, calls: Sequence[Call]) -> list[Result]:
         """Each call's rows are padded on the left to the longest past, and see only their own."""
-        pasts = [cast(_KeysAndValues, call.past) for call in calls]
+        if not self.merges_calls:
+            return [self.run(call.tokens, call.dtype, call.past, keep=True) for call in calls]
+        pasts = [cast(_Memory, call.past) for call in calls]
         ids = np.vstack([call.tokens.ids for call in calls])
         longest = max(past.shape[1] for past in pasts)
-        arrays, positions = self._zeros(len(ids), longest), np.empty_like(ids)
+        memory, positions = self._zeros(len(ids), longest), np.empty_like(ids)
         attended = np.zeros((len(ids), longest + ids.shape[1]), np.bool_)
         places, row = [], 0
         for call, past in zip(calls, pasts, strict=True):
             rows, gap = slice(row, row + past.shape[0]), longest - past.shape[1]
             positions[rows], attended[rows, gap:] = _filled_in(call.tokens, past.shape[1])
-            for merged, own in zip(arrays, past.arrays, strict=True):
+            for merged, own in zip(memory.cached, past.cached, strict=True):
                 merged[rows, :, gap:] = own
+            for merged, own in zip(memory.states, past.states, strict=True):
+                merged[rows] = own
             places.append((rows, gap))
             row = rows.stop
-        hidden, arrays = self._forward(ids, positions, attended, None, arrays, ids.shape[1])
+        hidden, memory = self._forward(ids, positions, attended, None, memory, ids.shape[1])
         # Copies, so that no client's state keeps another's in memory.
         return [
             (
                 _rounded(hidden[rows].copy(), call.dtype),
-                _KeysAndValues([array[rows, :, gap:].copy() for array in arrays]),
+                _Memory(
+                    (rows.stop - rows.start, memory.shape[1] - gap),
+                    [array[rows, :, gap:].copy() for array in memory.cached],
+                    [state[rows].copy() for state in memory.states],
+                ),
             )
             for call, (rows, gap) in zip(calls, places, strict=True)
         ]
@@ -113,9 +134,13 @@ class OnnxEngine:
         self._session = None
         gc.collect()
 
-    def _zeros(self, batch: int, length: int) -> list[_Floats]:
-        shapes = self._layout.cache_shapes
-        return [np.zeros((batch, heads, length, width), np.float32) for heads, width in shapes]
+    def _zeros(self, batch: int, length: int) -> _Memory:
+        shapes, states = self._layout.cache_shapes, self._layout.state_shapes
+        return _Memory(
+            (batch, length),
+            [np.zeros((batch, heads, length, width), np.float32) for heads, width in shapes],
+            [np.zeros((batch, *shape), np.float32) for shape in states],
+        )
 
     def _forward(
         self,
@@ -123,26 +148,35 @@ class OnnxEngine:
         positions: Ints,
         attended: Bits,
         sequences: Ints | None,
-        arrays: list[_Floats],
+        memory: _Memory,
         most_at_once: int,
-    ) -> tuple[_Floats, list[_Floats]]:
-        output = np.empty((*ids.shape, self.width), np.float32)
-        size, past_length = min(most_at_once, _TOKENS_AT_ONCE), arrays[0].shape[2]
-        for first in range(0, ids.shape[1], size):
-            piece = slice(first, min(first + size, ids.shape[1]))
+    ) -> tuple[_Floats, _Memory]:
+        output, length = np.empty((*ids.shape, self.width), np.float32), ids.shape[1]
+        size, past_length = min(most_at_once, _TOKENS_AT_ONCE), memory.shape[1]
+        masks = {
+            name: (chunk_numbers(attended, positions, sequences, window), None)
+            if window and is_chunked
+            else (sequences, window)
+            for name, (window, is_chunked) in self._masks.items()
+        }
+        arrays, count = memory.cached + memory.states, len(memory.cached)
+        for first in range(0, length, size):
+            piece = slice(first, min(first + size, length))
             start, end = past_length + piece.start, past_length + piece.stop
             inputs: dict[str, Any] = {
                 "ids": ids[:, piece].astype(np.int64),
                 "positions": positions[:, piece].astype(np.int64),
             }
-            for window, name in self._masks.items():
-                inputs[name] = visible(attended, sequences, start, end, window)
-            inputs.update(zip(self._pasts, map(np.ascontiguousarray, arrays), strict=True))
+            for name, (groups, window) in masks.items():
+                inputs[name] = visible(attended, groups, start, end, window)
+            if memory.states:  # As in transformers, a recurrence takes a lone token as it comes.
+                inputs["unpadded"] = attended[:, start:end] | (length == 1)
+            inputs.update(zip(self._held, map(np.ascontiguousarray, arrays), strict=True))
             try:
                 output[:, piece], *arrays = self._session.run(None, inputs)
             except Exception as error:  # onnxruntime's errors have no base class of their own.
                 raise RuntimeError(type(error).__name__) from None
-        return output, arrays
+        return output, _Memory((len(ids), past_length + length), arrays[:count], arrays[count:])
 
 
 def _filled_in(tokens: Tokens, past_length: int) -> tuple[Ints, Bits]:

@@ -133,11 +133,9 @@ def test_sliding_windows_and_cache_order_are_checked_with_bf16_weights(tmp_path,
     model = load_on("onnx", pack_for("onnx", source, tmp_path / "good", 1), dtype="float32")
     stock = AutoModelForCausalLM.from_pretrained(source, dtype="float32")
     assert generated(model, prompts()) == generated(stock, prompts())
-    select, visible = onnx_engine._KeysAndValues.select, onnx_engine.visible
+    select, visible = onnx_engine._Memory.select, onnx_engine.visible
     with monkeypatch.context() as patch:
-        patch.setattr(
-            onnx_engine._KeysAndValues, "select", lambda s, rows, n: select(s, sorted(rows), n)
-        )
+        patch.setattr(onnx_engine._Memory, "select", lambda s, rows, n: select(s, sorted(rows), n))
         with pytest.raises(semiopen.UnsupportedModelError, match="reordered"):
             pack_for("onnx", source, tmp_path / "out", 1)
     # Only where there is no padding, so that the probes with it pass.
@@ -148,16 +146,10 @@ def test_sliding_windows_and_cache_order_are_checked_with_bf16_weights(tmp_path,
         pack_for("onnx", source, tmp_path / "out", 1)
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "reason"),
-    [
-        ("mixtral", {}, "as it is stored"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rotary scaling"),
-    ],
-)
-def test_a_model_that_has_no_graph_is_refused(tmp_path, family, settings, reason):
-    with pytest.raises(semiopen.UnsupportedModelError, match=reason):
-        pack_for("onnx", save_model(tmp_path / "source", family, **settings), tmp_path / "out")
+def test_a_model_that_has_no_graph_is_refused(tmp_path):
+    rotary = {"rope_type": "dynamic", "factor": 2.0}
+    with pytest.raises(semiopen.UnsupportedModelError, match="rotary scaling"):
+        pack_for("onnx", save_model(tmp_path / "source", rope_parameters=rotary), tmp_path / "out")
 
 
 def test_the_check_holds_no_matrix_in_fp32_and_gets_the_enclaves_answers(tmp_path, monkeypatch):
