@@ -1,4 +1,4 @@
-"""Finding out what a family's model expects back from each of its layers."""
+"""Finding out, with no weights, what a model gives each of its layers and expects back."""
 
 from typing import Any, NoReturn
 
@@ -6,7 +6,12 @@ import torch
 from transformers import PreTrainedConfig
 
 from semiopen.runtime.architecture.skeleton import Skeleton
-from semiopen.runtime.architecture.stack import BoundaryReached, layer_input, stop_at_boundary
+from semiopen.runtime.architecture.stack import (
+    BoundaryReached,
+    Stack,
+    layer_input,
+    stop_at_boundary,
+)
 
 _answers: dict[type, bool] = {}
 
@@ -32,29 +37,47 @@ def expects_tuple(config: PreTrainedConfig) -> bool:
     layer, to see what it does with the output of the first.
     """
     if type(config) not in _answers:
-        # Any other attention might fetch a kernel, or compile its mask.
-        skeleton = Skeleton(config, torch.float32, attn_implementation="eager")
-        _answers[type(config)] = _unpacks_first_output(skeleton)
+        _answers[type(config)] = _unpacks_first_output(_weightless(config))
     return _answers[type(config)]
 
 
-@torch.no_grad()
-def _unpacks_first_output(skeleton: Skeleton) -> bool:
-    stack = skeleton.stack
-    skeleton.put(
-        {
-            name: torch.zeros((), dtype=slot.dtype, device="cpu").expand(slot.shape)  # No memory.
-            for name, slot in skeleton.slots.items()
-            if stack.layer_of(name) is None
-        }
-    )
+def layer_input_shape(config: PreTrainedConfig) -> torch.Size:
+    """What layer 0 is given for a single token."""
+    stack = _weightless(config)
+    stack.layers[0].register_forward_pre_hook(stop_at_boundary, with_kwargs=True)
+    try:
+        _run_one_token(stack)
+    except BoundaryReached as reached:
+        return reached.hidden.shape
+    raise RuntimeError("its layers are not run in turn")
+
+
+def _unpacks_first_output(stack: Stack) -> bool:
     first, second = stack.layers[:2]
     first.forward = lambda *args, **kwargs: layer_input(args, kwargs).as_subclass(_WatchedOutput)
     second.register_forward_pre_hook(stop_at_boundary, with_kwargs=True)
     try:
-        stack.owner(input_ids=torch.ones(1, 1, dtype=torch.long, device="cpu"), use_cache=False)
+        _run_one_token(stack)
     except _Unpacked:
         return True
     except BoundaryReached:
         return False
     raise RuntimeError("its layers are not run in turn")
+
+
+def _weightless(config: PreTrainedConfig) -> Stack:
+    # Any other attention might fetch a kernel, or compile its mask.
+    skeleton = Skeleton(config, torch.float32, attn_implementation="eager")
+    skeleton.put(
+        {
+            name: torch.zeros((), dtype=slot.dtype, device="cpu").expand(slot.shape)  # No memory.
+            for name, slot in skeleton.slots.items()
+            if skeleton.stack.layer_of(name) is None
+        }
+    )
+    return skeleton.stack
+
+
+@torch.no_grad()
+def _run_one_token(stack: Stack) -> None:
+    stack.owner(input_ids=torch.ones(1, 1, dtype=torch.long, device="cpu"), use_cache=False)

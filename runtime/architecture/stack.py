@@ -17,9 +17,7 @@ from transformers import (
 from semiopen.formats.errors import SourceError, UnsupportedModelError
 from semiopen.runtime.compat.transformers import decode_special_floats, layer_kinds
 
-_WHAT_SEALS = (
-    "semiopen seals decoder-only models whose bottom layers have full or sliding attention."
-)
+_WHAT_SEALS = "semiopen seals decoder-only language models whose layers pass on one tensor."
 
 
 def unsupported(model_type: str, reason: str, hint: str = _WHAT_SEALS) -> UnsupportedModelError:

@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
-from transformers.cache_utils import get_layer_types_and_kwargs
+from transformers.cache_utils import (
+    DYNAMIC_LAYER_TYPE_MAPPING,
+    DummyLayer,
+    LinearAttentionCacheLayerMixin,
+    get_layer_types_and_kwargs,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -34,6 +39,20 @@ def layer_kinds(config: PreTrainedConfig) -> list[tuple[str, dict[str, Any]]]:
     return list(zip(*get_layer_types_and_kwargs(config), strict=True))
 
 
+def slot_class(kind: str) -> type | None:
+    """The class of a dynamic cache's slot for a layer of this kind."""
+    return DYNAMIC_LAYER_TYPE_MAPPING.get(kind)
+
+
+def is_recurrent_slot(stock_class: type) -> bool:
+    return issubclass(stock_class, LinearAttentionCacheLayerMixin)
+
+
+def is_unused_slot(stock_class: type) -> bool:
+    """That of a layer with no attention, or one that reads another layer's keys and values."""
+    return issubclass(stock_class, DummyLayer)
+
+
 def attention_implementation(config: Any) -> str:
     return config._attn_implementation or ""
 
@@ -52,6 +71,11 @@ def initialize_buffers(model: Any) -> None:
     for parameter in model.parameters():
         parameter._is_hf_initialized = True
     model.initialize_weights()
+
+
+def never_initialize(module: Any) -> None:
+    """Loading would otherwise go by the module's class, and look for that class's parameters."""
+    module._is_hf_initialized = True
 
 
 def initialize_module(model: Any, module: torch.nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Handles, which stand in for keys and values in the sealed layers' slots of a stock cache.
+"""Handles, which stand in for the sealed layers' state in their slots of a stock cache.
 
 The stock cache reorders, crops and copies them like any other entry, so the newest handle in each
 row tells which history that row continues.
@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
+
+from semiopen.runtime.compat.transformers import is_recurrent_slot, is_unused_slot
 
 Handles = npt.NDArray[np.int64]
 
@@ -28,9 +30,18 @@ def as_digits(handles: Handles) -> torch.Tensor:
 
 def write_handles(cache: Any, index: int, digits: torch.Tensor) -> None:
     """`digits` are [batch, length, digits], in the cache's dtype. torch.compile traces this."""
+    slot = cache.layers[index] if index < len(cache.layers) else None
+    if is_recurrent_slot(type(slot)):
+        # As a convolution over one token, which keeps the newest, and more while it is recording.
+        for state in range(cache.layers[index].number_of_states):
+            cache.update_conv_state(digits.transpose(1, 2), index, state, conv_kernel_size=1)
+    if slot is None or (hasattr(slot, "keys") and not is_unused_slot(type(slot))):
+        _write_as_keys(cache, index, slot, digits)
+
+
+def _write_as_keys(cache: Any, index: int, slot: Any, digits: torch.Tensor) -> None:
     batch, length, _ = digits.shape
     key_shape, value_shape = (1, _DIGITS), (1, 1)  # Heads, and the width of each.
-    slot = cache.layers[index] if index < len(cache.layers) else None
     if slot is not None and slot.is_initialized and slot.keys.ndim == 4:
         # A static cache may have been allocated for real keys and values.
         key_shape, value_shape = slot.keys.shape[1::2], slot.values.shape[1::2]
@@ -44,10 +55,15 @@ def write_handles(cache: Any, index: int, digits: torch.Tensor) -> None:
 
 def newest_handles(slot: Any, length: int) -> Handles | None:
     """The handle of token `length - 1` in each row, or None if the slot holds something else."""
-    if slot.keys is None or slot.keys.ndim != 4:
+    if is_recurrent_slot(type(slot)):
+        if (recent := slot.conv_states[0]) is None or not recent.shape[-1]:
+            return None
+        digits = recent[:, :_DIGITS, -1]  # `recent` is [batch, digits, tokens].
+    elif slot.keys is None or slot.keys.ndim != 4:
         return None
-    # A sliding slot keeps only its last tokens; a static one has room beyond them.
-    digits = slot.keys[:, :, min(length, slot.keys.shape[2]) - 1].flatten(1)[:, :_DIGITS]
+    else:
+        # A sliding slot keeps only its last tokens; a static one has room beyond them.
+        digits = slot.keys[:, :, min(length, slot.keys.shape[2]) - 1].flatten(1)[:, :_DIGITS]
     if digits.shape[1] != _DIGITS:
         return None
     handles: Handles = (digits.detach().to("cpu", torch.int64).numpy() << _SHIFTS).sum(axis=1)

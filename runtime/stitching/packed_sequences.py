@@ -33,6 +33,19 @@ def document_bounds(tokens: Tokens, layer_options: Mapping[str, Any]) -> list[in
     return None if bounds == list(range(0, batch * length + 1, length)) else bounds
 
 
+def refuse_bounds(tokens: Tokens, inputs: Mapping[str, Any], uses_flash: bool, kind: str) -> None:
+    """For sealed layers with other state than keys and values.
+
+    Whether the stock ones heed the bounds of documents depends on the kernels that are installed.
+    """
+    has_bounds = any(inputs.get(name) is not None for name in ("seq_idx", *_BOUNDS))
+    if has_bounds or (uses_flash and document_bounds(tokens, inputs)):
+        raise SealedError(
+            f"The bounds of packed sequences cannot reach sealed layers of kind {kind}.",
+            "Pad each sequence to a row of its own: train without packing or padding_free.",
+        )
+
+
 def run_documents(
     run: Callable[[Tokens], bytearray], tokens: Tokens, bounds: list[int], scales_by_length: bool
 ) -> bytearray:

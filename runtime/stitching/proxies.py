@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from semiopen.formats.errors import SealedError
+from semiopen.runtime.compat.transformers import never_initialize
 from semiopen.runtime.guards.hooks import Rules, guard_hooks
 
 Run = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
@@ -20,6 +21,7 @@ class _NoSuchPart(SealedError, AttributeError):
 class SealedLayer(nn.Module):
     def __init__(self, stock: nn.Module, index: int, depth: int, run: Run) -> None:
         nn.Module.__init__(self)  # Not the stock layer's, which would make weights.
+        never_initialize(self)
         self.index = index
         self._run = run
         self._parts = [name for name, _ in stock.named_children()]

@@ -28,6 +28,10 @@ class _Call:
     # which keeps a long history linear in size.
     tokens: Tokens
 
+    @property
+    def end(self) -> int:
+        return self.past_length + int(self.tokens.ids.shape[1])
+
 
 class _RemoteState:
     def __init__(self, boundary: Boundary, handle: str) -> None:
@@ -46,6 +50,10 @@ class History:
 
     The enclave's state lives exactly as long as some cache refers to its history.
     """
+
+    # The enclave's states after the calls before the last, newest last. They are held only for
+    # sealed layers that cannot be cropped, and only while the cache can be cut back to them.
+    _earlier: tuple["_RemoteState | None", ...] = ()
 
     def __init__(self, package_id: str) -> None:
         self.package_id = package_id
@@ -80,8 +88,12 @@ class History:
         tokens: Tokens,
         dtype: Dtype,
         width: int,
+        keep_from: int | None = None,
     ) -> tuple[bytearray, Handles, "History"]:
-        """Run `tokens` after these rows. Returns the output, its handles and the new history."""
+        """Run `tokens` after these rows. Returns the output, its handles and the new history.
+
+        The enclave's earlier states are kept for a `cut_back` to `keep_from` tokens or more.
+        """
         call = _Call(rows, past_length, dtype, tokens)
         for _ in range(_MAX_REPLAYS):
             try:
@@ -97,13 +109,52 @@ class History:
                 "The enclave keeps evicting this cache while it is being rebuilt.",
                 "Run fewer or shorter sequences at once, or raise the enclave's --cache-mib.",
             )
-        return output, *self._after(call, state)
+        return output, *self._after(call, state, keep_from)
 
-    def _after(self, call: _Call, state: _RemoteState | None) -> tuple[Handles, "History"]:
+    def cut_back(
+        self, boundary: Boundary, rows: list[int], length: int, width: int
+    ) -> tuple["History", list[int]]:
+        """A history that ends after `length` tokens, and where these rows are in it.
+
+        For sealed layers whose state cannot be cropped. It starts from the last call that ended
+        by then, and the part of the next call that is still wanted is sent again.
+        """
+        calls, states = list(self._calls), [*self._earlier, self._state]
+        if length == calls[-1].end:
+            return self, rows
+        handles = self._handles[rows, :length]
+        while calls and calls[-1].end > length:
+            undone, wanted = calls.pop(), rows
+            rows = [undone.rows[row] for row in rows] if calls else []
+            states = states[:-1]
+        base = History(self.package_id)
+        base._calls, base._earlier = tuple(calls), tuple(states[:-1])
+        base._state = states[-1] if states else None
+        for call in calls:
+            base._attended = _all_bits(call, base._attended)
+        base._handles = np.zeros(base._attended.shape, np.int64)  # Other rows are not continued.
+        if undone.past_length == length:
+            base._handles[rows] = handles
+            return base, rows
+        whole = undone.tokens
+        if whole.attended is not None:
+            whole = replace(whole, attended=_all_bits(undone, base._attended))
+        part = whole.between(0, length - undone.past_length)
+        part = Tokens(*(None if each is None else each[wanted] for each in vars(part).values()))
+        *_, cut = base.extend(boundary, rows, undone.past_length, part, undone.dtype, width)
+        cut._handles = handles  # noqa: SLF001
+        return cut, list(range(len(wanted)))
+
+    def _after(
+        self, call: _Call, state: _RemoteState | None, keep_from: int | None = None
+    ) -> tuple[Handles, "History"]:
         rows, past_length, tokens = call.rows, call.past_length, call.tokens
         handles = new_handles(*tokens.ids.shape)
         extended = History(self.package_id)
         extended._state = state
+        if past_length and keep_from is not None:
+            count = 1 + sum(earlier.end > keep_from for earlier in self._calls)
+            extended._earlier = (*self._earlier, self._state)[-count:]
         extended._attended = _all_bits(call, self._attended)
         extended._handles = handles
         if past_length:
@@ -131,7 +182,8 @@ class History:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_state": None}
+        kept = {name: value for name, value in vars(self).items() if name != "_earlier"}
+        return kept | {"_state": None}
 
 
 # torch.save writes these paths and the attributes' names into a saved cache, so they are a format.

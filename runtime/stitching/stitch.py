@@ -13,8 +13,8 @@ from transformers.cache_utils import Cache
 
 from semiopen.formats.errors import SealedError
 from semiopen.formats.wire.frames import DTYPE_BYTES, Dtype, Ints, Tokens
+from semiopen.runtime.architecture.slots import bottom_slots
 from semiopen.runtime.architecture.stack import (
-    attention_windows,
     find_stack,
     layer_input,
     make_rotary_stateless,
@@ -25,14 +25,20 @@ from semiopen.runtime.compat.torch import is_being_traced
 from semiopen.runtime.compat.transformers import attention_implementation
 from semiopen.runtime.guards.config_watch import ConfigWatch
 from semiopen.runtime.guards.hooks import intercept, same_values
+from semiopen.runtime.guards.media import refuse_media
 from semiopen.runtime.guards.stem import Stem, is_at_hand
 from semiopen.runtime.output_cache.cache import OutputCache
 from semiopen.runtime.stitching.handles import as_digits, new_handles, newest_handles, write_handles
 from semiopen.runtime.stitching.hidden_states import without_inner_states
-from semiopen.runtime.stitching.packed_sequences import document_bounds, run_documents
+from semiopen.runtime.stitching.packed_sequences import (
+    document_bounds,
+    refuse_bounds,
+    run_documents,
+)
 from semiopen.runtime.stitching.padding import padding_bits
 from semiopen.runtime.stitching.proxies import SealedLayer, holds_proxy, proxy_for
 from semiopen.runtime.stitching.replay import History
+from semiopen.runtime.stitching.rewinding import extend_uncroppable
 
 _HISTORY = "_semiopen_history"  # Kept on slot 0 of a cache, so it is copied and freed with it.
 _CROSSING = ("input_ids", "attention_mask", "position_ids")
@@ -83,7 +89,8 @@ class Stitch:
         self._returns_tuples = link.returns_tuples
         self._stem = stem
         self._config_watch = ConfigWatch(owner.config, link.depth)
-        self._windows = attention_windows(owner.config, link.depth)
+        self._slots = slots = bottom_slots(owner.config, link.depth)
+        self._uncroppable = next((i for i, slot in enumerate(slots) if not slot.is_croppable), None)
         self._layers_name = stack.path.rpartition(".")[2]
         self._parameters = list(inspect.signature(owner.forward).parameters)
         self._scales_by_length = rotary_depends_on_length(owner.config)
@@ -127,7 +134,7 @@ class Stitch:
 
     def _can_answer_early(self, current: _Pass, cache: Any) -> bool:
         """Nothing is checked within the graph, so only if the proxies stand just as they were."""
-        owner, depth = current.owner, len(self._windows)
+        owner, depth = current.owner, len(self._slots)
         layers = getattr(owner, self._layers_name)[: owner.config.num_hidden_layers]
         places = [
             layer.index if "forward" not in vars(layer) else None
@@ -144,6 +151,7 @@ class Stitch:
         )
 
     def _refuse_what_cannot_cross(self, config: Any, inputs: dict[str, Any]) -> None:
+        refuse_media(inputs)
         if is_being_traced():
             raise SealedError(
                 "This model cannot be traced or exported: the graph would lack its sealed layers.",
@@ -168,7 +176,7 @@ class Stitch:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after(self, owner: Any, args: tuple[Any, ...], output: Any) -> Any:
         current, _per_thread.current = _per_thread.current, None
-        layers, depth = getattr(owner, self._layers_name), len(self._windows)
+        layers, depth = getattr(owner, self._layers_name), len(self._slots)
         if output is None or not holds_proxy(layers[0]):
             return output  # It failed, or has no sealed layer left.
         # There is no pass if a hook has called another stitched model meanwhile.
@@ -205,7 +213,7 @@ class Stitch:
             raise _out_of_order()
         current.next_layer += 1
         if current.answer is not None:
-            is_last = current.next_layer == len(self._windows)
+            is_last = current.next_layer == len(self._slots)
             if is_last and not same_values(hidden, current.answer.to(hidden)):
                 raise SealedError(
                     "A change to the states between sealed layers cannot reach the enclave.",
@@ -243,7 +251,7 @@ class Stitch:
         tokens = Tokens(
             _as_ints(inputs["input_ids"].reshape(batch, length)),
             None if positions is None else _as_ints(positions.expand(batch, length)),
-            padding_bits(inputs.get("attention_mask"), cache, self._windows, past_bits, length),
+            padding_bits(inputs.get("attention_mask"), cache, self._slots, past_bits, length),
         )
 
         def run_alone(tokens: Tokens) -> bytearray:
@@ -251,6 +259,8 @@ class Stitch:
                 return self._outputs.step(boundary, tokens, dtype, width)
             return boundary.step(tokens, dtype, width, None, keep=False)[0]
 
+        if self._uncroppable is not None:
+            refuse_bounds(tokens, inputs, current.uses_flash, self._slots[self._uncroppable].kind)
         if current.uses_flash and (bounds := document_bounds(tokens, layer_options)):
             if past_length or getattr(cache, "is_compileable", False):
                 raise SealedError(
@@ -267,8 +277,11 @@ class Stitch:
             output = run_alone(tokens)
             handles, current.history = history.unsent(tokens, dtype)
         else:
-            output, handles, current.history = history.extend(
-                boundary, rows, past_length, tokens, dtype, width
+            call = boundary, rows, past_length, tokens, dtype, width
+            output, handles, current.history = (
+                history.extend(*call)
+                if self._uncroppable is None
+                else extend_uncroppable(history, *call, cache=cache, index=self._uncroppable)
             )
         answer = torch.frombuffer(output, dtype=like.dtype).view(like.shape)
         current.answer, current.cache = answer.to(like.device), cache

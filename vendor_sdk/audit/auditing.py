@@ -11,7 +11,6 @@ from semiopen.formats.arguments import as_list
 from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.package.manifest import NoDepthError
-from semiopen.runtime.architecture.stack import attention_windows
 from semiopen.runtime.hub.options import Hub
 from semiopen.vendor_sdk.audit.attacks.deployments import SOLID, Spec, read_spec
 from semiopen.vendor_sdk.audit.results import AuditReport, Recommendation
@@ -22,6 +21,7 @@ from semiopen.vendor_sdk.audit.studies import paper_studies
 from semiopen.vendor_sdk.audit.studies.recommendation import deepest_useful, recommend, search
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.sealing.bottom_layers import open_sealable
+from semiopen.vendor_sdk.sealing.depths import require_sealable
 from semiopen.vendor_sdk.solid.selection import checked_epsilon
 
 
@@ -108,7 +108,7 @@ def audit(
                 raise
             places = [campaign.deployment(1)]  # The search then goes on from there.
         for depth in filter(None, (place.depth for place in places)):
-            attention_windows(campaign.victim.checkpoint.config, depth)
+            require_sealable(campaign.victim.checkpoint.config, depth)
         campaign.attack_each(places)
         advice = _advice(campaign, may_search=specs == [SOLID])
         report = campaign.report(recommendation=advice)

@@ -21,13 +21,14 @@ from semiopen.formats.package.shard import (
     unseal,
 )
 from semiopen.formats.package.tensor_files import TensorSource, TensorSpec
-from semiopen.runtime.architecture.stack import attention_windows
 from semiopen.runtime.hub.options import Hub
 from semiopen.vendor_sdk.jobs.progress import Progress
+from semiopen.vendor_sdk.sealing.depths import require_sealable
 from semiopen.vendor_sdk.sealing.onnx_extra import WITHOUT_ONNX
 from semiopen.vendor_sdk.sealing.parity import check_split
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint, find_model
-from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel, refusing_failures
+from semiopen.vendor_sdk.sources.failures import refusing_failures
+from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
 
 
 def seal_bottom(
@@ -60,7 +61,7 @@ def seal_bottom(
 
 def check_sealable(checkpoint: Checkpoint) -> None:
     """Refuse a model that `pack` would refuse at any depth, by the same proof. Writes nothing."""
-    attention_windows(checkpoint.config, 1)
+    require_sealable(checkpoint.config, 1)
     model = StreamedModel(checkpoint, dtype=checkpoint.config.dtype or torch.float32)
     entries = _as_tensors(_config_entry(checkpoint)) + _bottom(model, 1)[1]
     check_split(checkpoint, model.inventory.total_parameters, entries, 1)
@@ -70,7 +71,7 @@ def check_sealable(checkpoint: Checkpoint) -> None:
 def open_sealable(source: StrPath, hub: Hub, trust_remote_code: bool) -> Iterator[Checkpoint]:
     """Fetch and open a model, refusing as early as can be one that `pack` would refuse."""
     with find_model(source, hub, trust_remote_code) as model:
-        attention_windows(model.config, 1)
+        require_sealable(model.config, 1)
         model.require_room()
         with model.open() as checkpoint:
             check_sealable(checkpoint)

@@ -1,12 +1,13 @@
 """Proofs on probe inputs that a model computes the same when it is taken apart."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from semiopen.formats.package.tensor_files import TensorSource
 from semiopen.formats.wire.frames import Dtype, Past, Tokens
+from semiopen.runtime.architecture.kept_state import tensors_in
 from semiopen.runtime.architecture.layer_output import expects_tuple
 from semiopen.runtime.architecture.stack import unsupported
 from semiopen.runtime.client.calls import make_step
@@ -16,7 +17,8 @@ from semiopen.runtime.enclave.serving.session import Resources, Session
 from semiopen.runtime.stitching.stitch import Link, Stitch
 from semiopen.vendor_sdk.sealing.streamed_engine import StreamedEngine
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
-from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel, refusing_failures
+from semiopen.vendor_sdk.sources.failures import refusing_failures
+from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
 
 _PROBE_LENGTH = 9
 _RELATIVE_TOLERANCE = 2e-5  # Of the largest value. Both sides run the same operations.
@@ -57,7 +59,7 @@ def check_split(
     def probe(first_layer: int) -> list[torch.Tensor]:
         arguments: list[Any] = []
         with model.layers_on_demand(first_layer, skipped, arguments.append):
-            return [*_probe(model.skeleton.model), *_tensors_in(arguments)]
+            return [*_probe(model.skeleton.model), *tensors_in(arguments)]
 
     with model.loaded(None):
         with refusing_failures(config, "it does not run with padding and a cache"):
@@ -130,14 +132,6 @@ def _probe(model: Any) -> list[torch.Tensor]:
         input_ids=ids[swapped, -1:], attention_mask=mask[swapped], cache=first.cache, use_cache=True
     )
     return [plain.logits, first.logits[mask[:, :-1].bool()], second.logits]
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for inner in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(inner)
 
 
 def _gap(expected: torch.Tensor, actual: torch.Tensor) -> float:

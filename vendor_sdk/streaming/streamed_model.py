@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.package.tensor_files import TensorSource
 from semiopen.runtime.architecture.skeleton import Skeleton
 from semiopen.runtime.architecture.spans import as_output, intercepting, skipping
 from semiopen.runtime.architecture.stack import BoundaryReached, layer_input, unsupported
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
+from semiopen.vendor_sdk.sources.failures import refusing_failures
 from semiopen.vendor_sdk.streaming.inventory import Part, take_inventory
 
 
@@ -25,20 +25,6 @@ class LayerCall:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-@contextmanager
-def refusing_failures(config: PreTrainedConfig, reason: str, *hint: str) -> Iterator[None]:
-    """Report a failure inside an architecture's own code as the reason to refuse it."""
-    try:
-        yield
-    except (SemiOpenError, OSError, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        words = str(error).strip().partition("\n")[0][:160]
-        raise unsupported(
-            config.model_type, f"{reason} ({type(error).__name__}: {words})", *hint
-        ) from error
 
 
 def build_skeleton(

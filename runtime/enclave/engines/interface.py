@@ -8,7 +8,7 @@ from semiopen.formats.wire.frames import MAX_LENGTH, Dtype, Step, Tokens
 
 
 class State(Protocol):
-    """The sealed layers' keys and values for a batch. Never changed once made."""
+    """The sealed layers' keys, values and other state for a batch. Never changed once made."""
 
     @property
     def nbytes(self) -> int: ...
@@ -16,6 +16,10 @@ class State(Protocol):
     @property
     def shape(self) -> tuple[int, int]:
         """Rows, and tokens in each."""
+
+    @property
+    def is_croppable(self) -> bool:
+        """If not, as with a recurrence, it is only ever selected at its whole length."""
 
     def select(self, rows: list[int], length: int) -> "State":
         """The first `length` tokens of these rows."""

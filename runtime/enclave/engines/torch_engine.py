@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
@@ -13,16 +14,14 @@ import torch
 from semiopen.formats.errors import FormatError
 from semiopen.formats.package.shard import CONFIG_ENTRY, RESERVED_PREFIX, STEM_PREFIX
 from semiopen.formats.package.tensor_files import TensorSpec
-from semiopen.formats.wire.frames import DTYPE_BYTES, MAX_LENGTH, Dtype, Step, Tokens
+from semiopen.formats.wire.frames import MAX_LENGTH, Dtype, Step, Tokens
+from semiopen.runtime.architecture.kept_state import KeptState, cache_for_pass, tensors_in
 from semiopen.runtime.architecture.skeleton import Skeleton, view_as_tensor
-from semiopen.runtime.architecture.spans import bottom_cache, run_to_stop, stop_above
-from semiopen.runtime.architecture.stack import (
-    attention_windows,
-    build_config,
-    causal_lm_class,
-    rotary_depends_on_length,
-)
-from semiopen.runtime.compat.transformers import attention_implementation, supports_sdpa
+from semiopen.runtime.architecture.slots import bottom_slots
+from semiopen.runtime.architecture.spans import run_to_stop, stop_above
+from semiopen.runtime.architecture.stack import build_config, rotary_depends_on_length
+from semiopen.runtime.architecture.step_sizes import StepSizes
+from semiopen.runtime.compat.transformers import is_recurrent_slot
 from semiopen.runtime.enclave.engines.interface import Call, Result, State, with_slack
 
 # Below this many multiplications a layer, waking a second thread costs more than it saves, and
@@ -40,29 +39,12 @@ class Entry(Protocol):
     def data(self) -> memoryview: ...
 
 
-@dataclass(frozen=True, repr=False)
-class _KeysAndValues:
-    layers: list[tuple[torch.Tensor, torch.Tensor]]  # Each [batch, heads, length, head width].
+@dataclass(frozen=True)
+class _Recurrence:
+    """What a few tokens showed of the sealed layers' convolutions and recurrences."""
 
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for pair in self.layers for tensor in pair)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        keys = self.layers[0][0]
-        return keys.shape[0], keys.shape[-2]
-
-    def select(self, rows: list[int], length: int) -> "_KeysAndValues":
-        index = slice(None) if rows == list(range(self.shape[0])) else rows
-        return _KeysAndValues(
-            [(keys[index, :, :length], values[index, :, :length]) for keys, values in self.layers]
-        )
-
-    def shortened(self, length: int) -> "_KeysAndValues":
-        return _KeysAndValues(
-            [(k[:, :, :length].clone(), v[:, :, :length].clone()) for k, v in self.layers]
-        )
+    row_bytes: int = 0
+    can_be_split: bool = True
 
 
 class TorchEngine:
@@ -76,71 +58,46 @@ class TorchEngine:
     ) -> None:
         """`sets_threads` is for a process that does nothing else with torch."""
         self._config = build_config(json.loads(bytes(unsealed[CONFIG_ENTRY].data)))
-        self._windows = attention_windows(self._config, depth)
+        self._slots = bottom_slots(self._config, self._config.num_hidden_layers)
+        self._sealed = self._slots[:depth]
         self._weights = {
             name.removeprefix(STEM_PREFIX): tensor
             for name, tensor in unsealed.items()
             if name.startswith(STEM_PREFIX) or not name.startswith(RESERVED_PREFIX)
         }
-        self._widest = max(
+        widest = max(
             max(tensor.spec.shape, default=1)
             for name, tensor in unsealed.items()
             if not name.startswith(RESERVED_PREFIX)
         )
+        self._sizes = StepSizes(self._config, self._sealed, widest)
         in_layers = (t for name, t in self._weights.items() if STEM_PREFIX + name not in unsealed)
         self._layer_values = sum(math.prod(tensor.spec.shape) for tensor in in_layers) // depth
         self._most_threads = torch.get_num_threads() if sets_threads else None
-        self._has_fused_attention = (
-            supports_sdpa(causal_lm_class(self._config))
-            and attention_implementation(self._config) != "eager"
-        )
+        self._recurrences: dict[Dtype, _Recurrence] = {}
+        self._computing = threading.Lock()  # `_recurrence` runs outside the scheduler's turns.
         self._skeletons: dict[str, Skeleton] = {}
         self.width: int = self._config.hidden_size
         self.vocabulary: int = self._config.vocab_size
 
     def memory_needed(self, step: Step, piece: int) -> int:
-        config, value_bytes = self._config, DTYPE_BYTES[step.dtype]
-        experts = getattr(config, "num_experts_per_tok", None) or 1
-        activations = piece * (4 * self._widest * experts + 8 * config.hidden_size) * 4
-        output = step.length * config.hidden_size * value_bytes * (piece < step.length)
-        heads = config.num_attention_heads
-        head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        kept_heads = getattr(config, "num_key_value_heads", None) or heads
-        # Keys and values are selected and then joined, and one layer's are spread over the heads.
-        cache = (
-            step.total_length
-            * 2
-            * head_width
-            * value_bytes
-            * (2 * len(self._windows) * kept_heads + heads)
-        )
-        per_pair = 0
-        if not self._has_fused_attention:
-            per_pair = 12 * heads
-        elif (
-            step.has_padding
-            or step.past
-            or piece < step.length
-            or any(self._windows)
-            or (step.has_positions and not step.keep)
-        ):
-            per_pair = 8  # A mask is built in full.
-        pairs = piece * step.total_length
-        return with_slack(step.batch * (activations + output + cache + per_pair * pairs))
+        recurrent_bytes = self._recurrence(step.dtype).row_bytes
+        return with_slack(step.batch * self._sizes.row_bytes(step, piece, recurrent_bytes))
 
     def can_split(self, step: Step, tokens: Tokens) -> bool:
         # Pieces need a cache, and with one transformers does not keep packed sequences apart.
         is_packed = tokens.is_restarting and not (step.has_padding or step.past or step.keep)
-        return not (is_packed or rotary_depends_on_length(self._config))
+        return self._recurrence(step.dtype).can_be_split and not (
+            is_packed or rotary_depends_on_length(self._config)
+        )
 
     def run(
         self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool, piece: int = MAX_LENGTH
     ) -> Result:
-        self._fit_threads(tokens)
         batch, length = tokens.ids.shape
-        needs_cache = keep or past or piece < length
-        earlier = cast(_KeysAndValues, past).layers if past else []
-        cache = bottom_cache(self._windows, earlier) if needs_cache else None
+        cache = None
+        if keep or past or piece < length:
+            cache = cache_for_pass(self._slots, len(self._sealed), cast(KeptState | None, past))
         if piece >= length:
             hidden = self._forward(tokens, dtype, cache)
         else:
@@ -152,20 +109,44 @@ class TorchEngine:
         output = hidden.view(torch.uint8).flatten().numpy().data
         if cache is None or not keep:
             return output, None
-        return output, _KeysAndValues([(layer.keys, layer.values) for layer in cache.layers])
+        shape = batch, length + (past.shape[1] if past else 0)
+        return output, KeptState(self._sealed, cache.layers[: len(self._sealed)], shape)
 
     def run_together(self, calls: Sequence[Call]) -> list[Result]:
         return [self.run(call.tokens, call.dtype, call.past, keep=True) for call in calls]
 
     def close(self) -> None:
-        self._weights.clear()
-        self._skeletons.clear()
+        with self._computing:
+            self._weights.clear()
+            self._skeletons.clear()
         gc.collect()
+
+    def _recurrence(self, dtype: Dtype) -> _Recurrence:
+        if not any(slot.is_recurrent for slot in self._sealed):
+            return _Recurrence()
+        if dtype not in self._recurrences:
+            self._recurrences[dtype] = self._try_recurrence(dtype)
+        return self._recurrences[dtype]
+
+    def _try_recurrence(self, dtype: Dtype) -> _Recurrence:
+        """Some families' scans ignore the state when given several tokens, as NaN there shows."""
+        tokens = Tokens(np.zeros((1, 2), np.int32), None, None)
+        cache = cache_for_pass(self._slots, len(self._sealed), None)
+        self._forward(tokens, dtype, cache)
+        layers = [layer for layer in cache.layers if is_recurrent_slot(type(layer))]
+        convolutions = list(tensors_in([layer.conv_states for layer in layers]))
+        scans = list(tensors_in([layer.recurrent_states for layer in layers]))
+        with torch.inference_mode():
+            for state in scans:
+                state.fill_(torch.nan)
+        return _Recurrence(
+            sum(state.nbytes for state in convolutions + scans),
+            not scans or bool(self._forward(tokens, dtype, cache).isnan().any()),
+        )
 
     def _forward(self, tokens: Tokens, dtype: Dtype, cache: Any) -> torch.Tensor:
         held, _, lowered = dtype.partition("/")
         autocast = torch.autocast("cpu", getattr(torch, lowered, None), enabled=bool(lowered))
-        owner = self._skeleton(held).stack.owner
         arrays = {
             "input_ids": tokens.ids,
             "position_ids": tokens.positions,
@@ -176,8 +157,11 @@ class TorchEngine:
             for name, array in arrays.items()
             if array is not None
         }
-        with torch.inference_mode(), autocast:
-            hidden = run_to_stop(owner, **inputs, cache=cache, use_cache=cache is not None)
+        with self._computing:
+            self._fit_threads(tokens)
+            owner = self._skeleton(held).stack.owner
+            with torch.inference_mode(), autocast:
+                hidden = run_to_stop(owner, **inputs, cache=cache, use_cache=cache is not None)
         return hidden.to(getattr(torch, held)).contiguous()
 
     def _fit_threads(self, tokens: Tokens) -> None:
@@ -194,7 +178,7 @@ class TorchEngine:
     def _build(self, dtype: str) -> Skeleton:
         skeleton = Skeleton(self._config, getattr(torch, dtype))
         filled = self._load(skeleton)
-        depth = len(self._windows)
+        depth = len(self._sealed)
         for name in skeleton.slots.keys() - filled:
             if skeleton.stack.layer_of(name) in range(depth):
                 raise FormatError(f"The sealed shard lacks {name}.")

@@ -34,33 +34,37 @@ class Resources:
     engine: Engine
     limits: Limits = field(default_factory=Limits)
     meter: Meter = field(default_factory=lambda: Meter(can_wait=False))
-    turns: Scheduler = field(init=False)
+    scheduler: Scheduler = field(init=False)
     states: StateStore = field(init=False)
     in_hand: ByteBudget = field(init=False)  # Calls waiting their turn, and outputs not yet sent.
-    _token_bytes: dict[Dtype, int] = field(init=False, default_factory=dict)
+    _first_sizes: dict[Dtype, tuple[int, int]] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.scheduler = Scheduler(self.engine, self.limits.step_bytes)
         self.states = StateStore(self.limits.cache_bytes)
         self.in_hand = ByteBudget(self.limits.step_bytes)
 
-    def cache_bytes_per_token(self, dtype: Dtype) -> int:
-        """Measured on one token, since each family lays out its keys and values in its own way."""
-        if dtype not in self._token_bytes:
-            step = Step(
-                dtype=dtype,
-                batch=1,
-                length=1,
-                has_positions=False,
-                has_padding=False,
-                past=None,
-                keep=True,
-                release=[],
-            )
-            tokens = Tokens(np.zeros((1, 1), np.int32), None, None)
-            _, state = self.scheduler.run(step, tokens, lambda: None, 1)
-            self._token_bytes[dtype] = state.nbytes if state else 0
-        return self._token_bytes[dtype]
+    def cache_bytes_per_row(self, dtype: Dtype, length: int) -> int:
+        """Measured on one token and on two, since each family lays its state out in its own way."""
+        if dtype not in self._first_sizes:
+            self._first_sizes[dtype] = self._state_bytes(dtype, 1), self._state_bytes(dtype, 2)
+        one, two = self._first_sizes[dtype]
+        return one + (length - 1) * (two - one)
+
+    def _state_bytes(self, dtype: Dtype, length: int) -> int:
+        step = Step(
+            dtype=dtype,
+            batch=1,
+            length=length,
+            has_positions=False,
+            has_padding=False,
+            past=None,
+            keep=True,
+            release=[],
+        )
+        tokens = Tokens(np.zeros((1, length), np.int32), None, None)
+        _, state = self.scheduler.run(step, tokens, lambda: None, length)
+        return state.nbytes if state else 0
 
 
 class Session:
@@ -140,7 +144,7 @@ class Session:
         allowed = self._resources.limits.cache_bytes
         if self._engine.memory_needed(step, piece) <= allowed:  # That counts the state too.
             return
-        size = step.batch * step.total_length * self._resources.cache_bytes_per_token(step.dtype)
+        size = step.batch * self._resources.cache_bytes_per_row(step.dtype, step.total_length)
         if size > allowed:
             raise EnclaveError(
                 f"This batch's cache of {size:,} bytes is past the enclave's limit of {allowed:,}.",
@@ -164,6 +168,10 @@ class Session:
         rows = state.shape[0]
         if len(past.rows) != step.batch or max(past.rows) >= rows or past.length > length:
             raise EnclaveError("The step continues rows or tokens that its cache does not have.")
+        if past.length < length and not state.is_croppable:
+            raise EnclaveError(
+                "The sealed layers' state cannot be cut back.", "Send the earlier tokens again."
+            )
         if dtype != step.dtype:
             raise EnclaveError(
                 f"The cache was filled in {dtype} and cannot continue in {step.dtype}.",

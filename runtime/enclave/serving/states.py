@@ -76,13 +76,13 @@ class StateStore:
                 self._drop(held)
 
     def _take_over(self, parent: _Held, continued: Past, new: _Held) -> None:
-        if continued.rows == list(range(parent.state.shape[0])):
+        if new.state.is_croppable and continued.rows == list(range(parent.state.shape[0])):
             for handle, length in list(parent.lengths.items()):
                 if length <= continued.length:
                     self._point(handle, new, parent.lengths.pop(handle))
         if not parent.lengths:
             self._drop(parent)
-        elif continued.state in parent.lengths:  # Its rows were reordered, or it was cropped.
+        elif continued.state in parent.lengths:  # It was reordered or cropped, or is recurrent.
             self._in_order_of_eviction.move_to_end(parent, last=False)
 
     def _trim(self) -> None:

@@ -44,7 +44,7 @@ class StandIn:
 
     def _begin(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ids, cache = args[0] if args else kwargs["input_ids"], kwargs.get("cache")
-        past = 0 if cache is None else cache.get_seq_length()
+        past = 0 if cache is None else int(cache.get_seq_length())
         self._ids = torch.hstack([self._ids[:, :past], ids]) if past else ids
         added = None
         if self._addition:

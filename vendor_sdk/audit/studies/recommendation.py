@@ -2,13 +2,13 @@
 
 import itertools
 
-from semiopen.runtime.architecture.stack import attention_windows
 from semiopen.vendor_sdk.audit.attacks import recipes
 from semiopen.vendor_sdk.audit.attacks.models import Victim
 from semiopen.vendor_sdk.audit.report.summary import exceeds, strongest
 from semiopen.vendor_sdk.audit.results import DepthTradeOff, Recommendation
 from semiopen.vendor_sdk.audit.running.campaign import Campaign
 from semiopen.vendor_sdk.audit.studies.tuning_gain import Tuning
+from semiopen.vendor_sdk.sealing.depths import require_sealable
 
 
 def deepest_useful(campaign: Campaign) -> int:
@@ -20,7 +20,7 @@ def search(campaign: Campaign, depths: range, limit: float) -> None:
     """Attack these depths until one holds. They go in order, as recovery does not always fall."""
     campaign.context.tables.expected.update(depths)
     for depth in depths:
-        attention_windows(campaign.victim.checkpoint.config, depth)
+        require_sealable(campaign.victim.checkpoint.config, depth)
         best = strongest(campaign.attack([campaign.deployment(depth)], stop_above=limit))
         if best.recovery is None or not exceeds(best, limit):
             return

@@ -131,7 +131,7 @@ class Survey:
         ) -> Any:
             # Each question gets its context's cache for one layer at a time, to save memory.
             shared = cache.layers[index]
-            cache.layers[index] = copy.copy(shared)
+            cache.layers[index] = copy.deepcopy(shared)
             cache.layers[index].reorder_cache(context)
             try:
                 return forward(*args, **kwargs)

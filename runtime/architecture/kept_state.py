@@ -1,0 +1,84 @@
+"""What the sealed layers keep between calls: their slots of a stock cache."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.cache_utils import Cache, DynamicCache
+
+from semiopen.runtime.architecture.slots import Slot
+
+
+@dataclass(frozen=True, repr=False)
+class KeptState:
+    """Never changed once made, though a pass updates some kinds of slot in place."""
+
+    slots: Sequence[Slot]
+    layers: list[Any]
+    shape: tuple[int, int]  # Rows, and tokens in each.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(t.nbytes for t in tensors_in(list(map(vars, self.layers))) if t.ndim)
+
+    @property
+    def is_croppable(self) -> bool:
+        return all(slot.is_croppable for slot in self.slots)
+
+    @torch.inference_mode()
+    def select(self, rows: list[int], length: int) -> "KeptState":
+        is_in_order = rows == list(range(self.shape[0]))
+        if is_in_order and length == self.shape[1]:
+            return self
+        layers = self.copied_layers(length)
+        for layer in () if is_in_order else layers:
+            layer.reorder_cache(torch.tensor(rows))
+        return KeptState(self.slots, layers, (len(rows), length))
+
+    @torch.inference_mode()
+    def shortened(self, length: int) -> "KeptState":
+        layers = self.copied_layers(length)
+        for layer in layers:
+            if layer.keys is not None:
+                layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+        return KeptState(self.slots, layers, (self.shape[0], length))
+
+    @torch.inference_mode()
+    def copied_layers(self, length: int) -> list[Any]:
+        """Slots that a pass may update. Keys and values are only ever replaced, so are shared."""
+        if length != self.shape[1] and not self.is_croppable:
+            raise ValueError("this state cannot be cut back")
+        copies = []
+        for slot, layer in zip(self.slots, self.layers, strict=True):
+            own = copy.copy(layer) if slot.is_croppable else copy.deepcopy(layer)
+            if slot.is_croppable and own.keys is not None:
+                own.keys, own.values = own.keys[:, :, :length], own.values[:, :, :length]
+                if slot.window:
+                    own.cumulative_length = length
+            copies.append(own)
+        return copies
+
+
+def cache_for_pass(slots: Sequence[Slot], depth: int, past: KeptState | None) -> Cache:
+    """`slots` are the whole model's, as it makes a mask for every kind before any layer runs."""
+    layers = past.copied_layers(past.shape[1]) if past else []
+    for slot in slots[len(layers) : depth]:
+        layers.append(slot.empty())
+        if slot.is_croppable and slot.window:
+            # Attends to the same slice as the stock cache, so rounding matches, but keeps every
+            # token, so that a client can crop to any length.
+            layers[-1].activate_past_recording()
+    cache = DynamicCache()
+    cache.layer_class_to_replicate = None
+    cache.layers = layers + [slot.empty() for slot in slots[depth:]]
+    return cache
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(inner)
