@@ -13,6 +13,7 @@ from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.package.manifest import NoDepthError
 from semiopen.runtime.hub.options import Hub
 from semiopen.vendor_sdk.audit.attacks.deployments import SOLID, Spec, read_spec
+from semiopen.vendor_sdk.audit.attacks.donors import exact_copy_warning
 from semiopen.vendor_sdk.audit.results import AuditReport, Recommendation
 from semiopen.vendor_sdk.audit.running.campaign import Campaign
 from semiopen.vendor_sdk.audit.running.context import open_context
@@ -20,9 +21,10 @@ from semiopen.vendor_sdk.audit.settings import AuditOptions, AuditSettings
 from semiopen.vendor_sdk.audit.studies import paper_studies
 from semiopen.vendor_sdk.audit.studies.recommendation import deepest_useful, recommend, search
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
-from semiopen.vendor_sdk.sealing.bottom_layers import open_sealable
 from semiopen.vendor_sdk.sealing.depths import require_sealable
+from semiopen.vendor_sdk.sealing.opening import open_if_sealable
 from semiopen.vendor_sdk.solid.selection import checked_epsilon
+from semiopen.vendor_sdk.sources.finding import find_source
 
 
 def audit(
@@ -32,6 +34,7 @@ def audit(
     layers: int | Sequence[int] = (),
     deployments: str | Sequence[str] = (),
     epsilon: float | None = None,
+    base: StrPath | None = None,
     trust_remote_code: bool = False,
     progress: Progress = silent,
     **options: Any,
@@ -51,6 +54,7 @@ def audit(
             `sap-dp`, `full`, or chosen parts, as in `layers:3-5,9` or
             `matrices:0.self_attn.q_proj`.
         epsilon: This is SOLID's tolerance for the `solid` deployment, as in `select`.
+        base: An adapter is merged into this model, in place of the one that it names.
         trust_remote_code: If true, a tokenizer that is the source's own code is run.
         progress: This is called with a step's description, the units done and the units in all.
         **options: These are the keywords below, and the hub's keywords that `select` takes.
@@ -62,7 +66,8 @@ def audit(
             `table` and `random`. By default they run from each.
         donors (StrPath | Sequence[StrPath]): The thief may fill the sealed layers from these
             models, such as a public base or an earlier release. Each is a folder or a repo id,
-            which `@REVISION` may follow.
+            which `@REVISION` may follow. An adapter's base is a donor without being given.
+        private_base (bool): If true, no thief has the adapter's base, so that is no donor.
         queries (int | str | Sequence[int | str]): The thief sends at most this many tokens to the
             sealed part. The default is `"128k"`, and each of several budgets is tried in turn.
         train_tokens (int | str): Each attack trains on this many tokens. By default it trains for
@@ -100,7 +105,7 @@ def audit(
         raise SemiOpenError("epsilon is only for the solid deployment, which is not among these.")
     checked_epsilon(epsilon)
     folder = report_folder(source, output, "audit")
-    with _campaign(source, hub, trust_remote_code, given, folder, progress) as campaign:
+    with _campaign(source, base, hub, trust_remote_code, given, folder, progress) as campaign:
         try:
             places = [campaign.deployment(spec, epsilon) for spec in specs]
         except NoDepthError:
@@ -108,7 +113,10 @@ def audit(
                 raise
             places = [campaign.deployment(1)]  # The search then goes on from there.
         for depth in filter(None, (place.depth for place in places)):
-            require_sealable(campaign.victim.checkpoint.config, depth)
+            checkpoint, context = campaign.victim.checkpoint, campaign.context
+            require_sealable(checkpoint.config, depth)
+            if context.settings.uses_base and (caveat := exact_copy_warning(checkpoint, depth)):
+                context.warn(caveat)
         campaign.attack_each(places)
         advice = _advice(campaign, may_search=specs == [SOLID])
         report = campaign.report(recommendation=advice)
@@ -137,6 +145,7 @@ def study(
     deployments: str | Sequence[str] = (),
     epsilons: float | Sequence[float] = (),
     window: int | None = None,
+    base: StrPath | None = None,
     trust_remote_code: bool = False,
     progress: Progress = silent,
     **options: Any,
@@ -154,6 +163,7 @@ def study(
         deployments: These deployments, named as for `audit`, also replace that list.
         epsilons: The `epsilon` study runs SOLID with each of these tolerances.
         window: The `window` study seals this many layers at a time, or else one.
+        base: An adapter is merged into this model, in place of the one that it names.
         trust_remote_code: If true, a tokenizer that is the source's own code is run.
         progress: This is called with a step's description, the units done and the units in all.
         **options: These are the further keywords of `audit`. Unless `attacks` is given, `dd`
@@ -169,7 +179,7 @@ def study(
     run, defaults = paper_studies.find(name, scope)
     hub, folder = Hub.take(options), report_folder(source, output, name)
     given = dataclasses.replace(defaults, **{k: v for k, v in options.items() if v not in ((), [])})
-    with _campaign(source, hub, trust_remote_code, given, folder, progress) as campaign:
+    with _campaign(source, base, hub, trust_remote_code, given, folder, progress) as campaign:
         return campaign.report(run(campaign, scope))
 
 
@@ -188,6 +198,7 @@ def _specs(layers: int | Sequence[int], deployments: str | Sequence[str]) -> lis
 @contextlib.contextmanager
 def _campaign(
     source: StrPath,
+    base: StrPath | None,
     hub: Hub,
     trust_remote_code: bool,
     given: AuditOptions,
@@ -196,11 +207,13 @@ def _campaign(
 ) -> Iterator[Campaign]:
     settings = AuditSettings(given)
     try:
-        with (
-            open_sealable(source, hub, trust_remote_code) as checkpoint,
-            open_context(checkpoint, settings, folder, hub, progress) as context,
-        ):
-            yield Campaign(context)
+        with find_source(source, hub, trust_remote_code, base) as found:
+            settings.note_source(is_adapter=found.base is not None)
+            with (
+                open_if_sealable(found) as checkpoint,
+                open_context(checkpoint, settings, folder, hub, progress) as context,
+            ):
+                yield Campaign(context)
     except OSError as error:
         raise SemiOpenError(
             f"The audit stopped at {error.filename or folder}: {error.strerror or error}.",

@@ -35,6 +35,7 @@ class AuditOptions:
     attacks: str | Sequence[str] = ()
     train_from: str | Sequence[str] = ()
     donors: StrPath | Sequence[StrPath] = ()
+    private_base: bool = False
     queries: int | str | Sequence[int | str] = ()
     train_tokens: int | str | None = None
     data: StrPath | Sequence[StrPath] = ()
@@ -61,6 +62,8 @@ class AuditSettings:
         self.donors: list[StrPath] = as_list(given.donors)
         queries: list[int | str] = as_list(given.queries)
         self.budgets = sorted({read_count(n, "queries", least=0) for n in queries or ["128k"]})
+        self.uses_base = False  # As a donor. Only `note_source` can tell.
+        self._given = given
         self.attacks = _attacks(as_list(given.attacks), bool(self.donors))
         self.trains = not set(TRAINED).isdisjoint(self.attacks)
         self.starts = _starts(as_list(given.train_from), given)
@@ -85,14 +88,32 @@ class AuditSettings:
         self.data: list[StrPath] = as_list(given.data)
         self.samples = read_samples(self.data)  # Empty when there is no data.
         self.measure = given.measure
-        self._check_measure()
-
-    def _check_measure(self) -> None:
         if self.measure == "adr" and not self.benchmarks:
             raise SemiOpenError(
                 "The measure adr needs a benchmark.", "Give one as --eval FILE or --task NAME."
             )
-        if self.measure == "gain" and not self.donors:
+
+    @property
+    def has_donor(self) -> bool:
+        return self.uses_base or bool(self.donors)
+
+    def note_source(self, is_adapter: bool) -> None:
+        """An adapter's base is a donor, so what needs one is checked once the source is found."""
+        given = self._given
+        if given.private_base and not is_adapter:
+            raise SemiOpenError("private_base is only for an adapter, and would do nothing.")
+        self.uses_base = is_adapter and not given.private_base
+        asked: list[str] = as_list(given.attacks)
+        starts: list[str] = as_list(given.train_from)
+        self.attacks = _attacks(asked, self.has_donor)
+        if DONOR in map(str.lower, asked) and not self.has_donor:
+            raise SemiOpenError(
+                "The donor attack needs a donor.",
+                "Add --donor with the base, or an earlier release.",
+            )
+        if DONOR in starts and not self.has_donor:
+            raise SemiOpenError("Starting from a donor needs one.", "Add --donor.")
+        if self.measure == "gain" and not self.has_donor:
             raise SemiOpenError(
                 "The measure gain needs the model that yours was tuned from.", "Give it as --donor."
             )
@@ -127,10 +148,6 @@ def _attacks(asked: list[str], has_donor: bool) -> list[str]:
     asked = [name.lower() for name in asked]
     if unknown := [name for name in asked if name not in ATTACKS]:
         raise SemiOpenError(f"There is no attack {unknown[0]!r}.", f"Use {', '.join(ATTACKS)}.")
-    if DONOR in asked and not has_donor:
-        raise SemiOpenError(
-            "The donor attack needs a donor.", "Add --donor with the base, or an earlier release."
-        )
     wanted = {*(asked or ATTACKS), DONOR} - (set() if has_donor else {DONOR})
     return [name for name in ATTACKS if name in wanted]
 
@@ -138,7 +155,5 @@ def _attacks(asked: list[str], has_donor: bool) -> list[str]:
 def _starts(asked: list[str], given: AuditOptions) -> list[str]:
     if unknown := [name for name in asked if name not in STARTS]:
         raise SemiOpenError(f"There is no start {unknown[0]!r}.", f"Use {', '.join(STARTS)}.")
-    if DONOR in asked and not given.donors:
-        raise SemiOpenError("Starting from a donor needs one.", "Add --donor.")
     usual = (DONOR, RANDOM) if given.preset == "paper" else STARTS
     return [name for name in STARTS if name in (asked or usual)]

@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +24,16 @@ from semiopen.vendor_sdk.home.audits import KnownRecovery
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.keys.records import SealRecord
-from semiopen.vendor_sdk.packing.depth_choice import ChosenDepth, choose_depth, read_depth
+from semiopen.vendor_sdk.packing.depth_choice import Audited, ChosenDepth, choose_depth, read_depth
 from semiopen.vendor_sdk.packing.home_notes import audited_recovery, note_table
 from semiopen.vendor_sdk.packing.lineage import Floor, warn_of_exposure
 from semiopen.vendor_sdk.packing.open_shards import Digests, write_open_shards
 from semiopen.vendor_sdk.packing.planning import make_plan, output_folder
 from semiopen.vendor_sdk.packing.repeated_weights import warn_of_twins
-from semiopen.vendor_sdk.packing.selecting import CheckedSelection, warn_of_table
+from semiopen.vendor_sdk.packing.selecting import CheckedSelection, warn_of_base, warn_of_table
 from semiopen.vendor_sdk.sealing.bottom_layers import seal_bottom
 from semiopen.vendor_sdk.sealing.onnx_extra import require_onnx
-from semiopen.vendor_sdk.sources.checkpoint import find_model
+from semiopen.vendor_sdk.sources.finding import find_source
 from semiopen.vendor_sdk.sources.side_files import write_side_files
 from semiopen.vendor_sdk.streaming.inventory import digest_weights
 from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
@@ -53,6 +53,7 @@ class PackResult:
             not in the package.
         known_recovery: This is the worst that the home's audits of these weights found, if any.
         towers: These parts of a multimodal source were left out, such as its vision tower.
+        base: If the source is an adapter, it was merged into this model.
     """
 
     output: Path
@@ -63,6 +64,7 @@ class PackResult:
     selection: CheckedSelection | None = None
     known_recovery: KnownRecovery | None = None
     towers: list[str] = field(default_factory=list)
+    base: str | None = None
 
     @property
     def layers(self) -> int:
@@ -86,6 +88,7 @@ def pack(
     exact: bool = False,
     max_samples: int | None = None,
     device: str | None = None,
+    base: StrPath | None = None,
     trust_remote_code: bool = False,
     name: str | None = None,
     version: str | None = None,
@@ -117,6 +120,8 @@ def pack(
         max_samples: SOLID seals more if a depth is still unsettled after this many samples.
         device: SOLID or the audit computes here, such as on `"cuda:0"`. The default is a GPU, if
             there is one.
+        base: If the source is a LoRA adapter, it is merged into this model, in place of the one
+            that it names. This is a folder or a repo id, which `@REVISION` may follow.
         trust_remote_code: If true, a tokenizer that is the source's own code is run once, and is
             saved as plain data.
         name: This is your name for the model. It defaults to the source's.
@@ -153,7 +158,11 @@ def pack(
 
     try:
         with ExitStack() as stack:
-            found = stack.enter_context(find_model(source, hub, trust_remote_code))
+            found = stack.enter_context(find_source(source, hub, trust_remote_code, base))
+            if found.base:
+                check_output(folder, overwrite, [found.base.location.folder])
+            if isinstance(asked, Audited):
+                asked.settings.note_source(is_adapter=found.base is not None)
             origin = found.location.source
             labels = _Labels.from_fields(
                 {
@@ -164,13 +173,15 @@ def pack(
             )
             earlier = list(keyring.catalog().seals.values())
             floor = Floor() if allow_fewer_layers else Floor.of(labels.name, earlier)
-            plan = make_plan(found, folder, 1 if layers is None else layers, include)
+            plan = make_plan(found, folder, 1 if layers is None else layers, include, onnx)
             floor.require(plan.total_layers if layers is None else layers)
             checkpoint = stack.enter_context(found.open())
             model = StreamedModel(checkpoint, dtype=checkpoint.config.dtype or torch.float32)
             _warn_of_unused_tensors(model)
             depth = choose_depth(asked, checkpoint, folder, floor, hub, progress)
             warn_of_twins(model, depth.layers)
+            if not for_audit.private_base:
+                warn_of_base(checkpoint, depth.layers)
             with staged(folder, overwrite) as staging:
                 sealed, sha256, stem = seal_bottom(model, depth.layers, onnx, staging, progress)
                 written = _write_open_layers(model, depth.layers, staging, progress)
@@ -194,9 +205,8 @@ def pack(
         advice = ["-o", f"{folder}-measured", *["--ignore-packed"] * is_first]
         warn_of_table(depth.checked, source, "discard this package and ", advice)
     signed_by = root.public.fingerprint
-    return PackResult(
-        folder, manifest, signed_by, is_new, plan.left_out, depth.checked, known, plan.towers
-    )
+    result = PackResult(folder, manifest, signed_by, is_new, plan.left_out, depth.checked, known)
+    return replace(result, towers=plan.towers, base=plan.base)
 
 
 def _warn_of_unused_tensors(model: StreamedModel) -> None:

@@ -12,13 +12,16 @@ from semiopen.formats.arguments import as_list
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
 from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.package.file_kinds import has_tokenizer
-from semiopen.runtime.architecture.stack import attention_windows
 from semiopen.runtime.hub.options import Hub, HubOptions
+from semiopen.vendor_sdk.packing.selecting import warn_of_base
 from semiopen.vendor_sdk.sealing.bottom_layers import check_sealable
+from semiopen.vendor_sdk.sealing.depths import require_sealable
 from semiopen.vendor_sdk.sealing.onnx_extra import SMALL_SHARD_BYTES
+from semiopen.vendor_sdk.sealing.onnx_layers import graph_layers
 from semiopen.vendor_sdk.sealing.parity import MAX_EXHAUSTIVE_PARAMETERS
-from semiopen.vendor_sdk.sources.checkpoint import SourceModel, find_model
+from semiopen.vendor_sdk.sources.checkpoint import SourceModel
 from semiopen.vendor_sdk.sources.extra_files import warn_of_left_out
+from semiopen.vendor_sdk.sources.finding import find_source
 from semiopen.vendor_sdk.streaming.inventory import count_parameters
 from semiopen.vendor_sdk.streaming.streamed_model import build_skeleton
 
@@ -47,6 +50,7 @@ class PackPlan:
         left_out: These files of the source would not ship.
         weights_checked: This is true if the weights were at hand, and the model split correctly.
         towers: These parts of a multimodal source would be left out, such as its vision tower.
+        base: If the source is an adapter, it would be merged into this model.
     """
 
     output: Path
@@ -64,6 +68,7 @@ class PackPlan:
     left_out: list[str] = field(default_factory=list)
     weights_checked: bool = False
     towers: list[str] = field(default_factory=list)
+    base: str | None = None
 
 
 def output_folder(source: StrPath, output: StrPath | None) -> Path:
@@ -77,6 +82,7 @@ def plan_pack(
     layers: int = 1,
     onnx: bool = False,
     include: str | Sequence[str] = (),
+    base: StrPath | None = None,
     trust_remote_code: bool = False,
     **hub_options: Unpack[HubOptions],
 ) -> PackPlan:
@@ -91,15 +97,17 @@ def plan_pack(
         layers: The figures assume that this many bottom layers are sealed.
         onnx: If true, the memory is that for packing with an ONNX graph.
         include: The source's files that match these patterns would ship too.
+        base: An adapter is merged into this model, in place of the one that it names.
         trust_remote_code: If true, a tokenizer that is the source's own code is run.
         **hub_options: These say how a repo is fetched, as in `select`.
     """
-    with find_model(source, Hub(**hub_options), trust_remote_code) as model:
+    with find_source(source, Hub(**hub_options), trust_remote_code, base) as model:
         plan = make_plan(model, output_folder(source, output), layers, include, onnx)
         if plan.download_bytes:
             return plan
         with model.open() as checkpoint:
             check_sealable(checkpoint)
+            warn_of_base(checkpoint, layers)
         return replace(plan, weights_checked=True)
 
 
@@ -112,7 +120,9 @@ def make_plan(
         raise SemiOpenError(
             f"The model has {total_layers} layers, so layers must be from 1 to {total_layers}."
         )
-    attention_windows(model.config, layers)
+    require_sealable(model.config, layers)
+    if onnx:
+        graph_layers(model.config, layers)
     left_out = model.add_extras(as_list(include))
     _warn_of_missing_files(model, left_out)
     parameters = sum(counts.values())
@@ -148,6 +158,7 @@ def make_plan(
         ),
         left_out=left_out,
         towers=model.towers,
+        base=model.base_name,
     )
 
 

@@ -10,15 +10,17 @@ from typing import Unpack
 from semiopen.formats.errors import SemiOpenWarning, SourceError
 from semiopen.formats.files import StrPath
 from semiopen.formats.package.manifest import MEASURED, Selection
-from semiopen.runtime.architecture.stack import attention_windows
 from semiopen.runtime.hub.options import Hub, HubOptions
+from semiopen.vendor_sdk.audit.attacks.donors import base_warning
 from semiopen.vendor_sdk.audit.table.quick_check import table_ratios
 from semiopen.vendor_sdk.home.audits import MOST
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.jobs.ranks import Ranks
-from semiopen.vendor_sdk.sealing.bottom_layers import open_sealable
+from semiopen.vendor_sdk.sealing.depths import require_sealable
+from semiopen.vendor_sdk.sealing.opening import open_if_sealable
 from semiopen.vendor_sdk.solid.selection import DEFAULT_EPSILON, SolidSettings, select_depth
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
+from semiopen.vendor_sdk.sources.finding import find_source
 
 
 class CheckedSelection(Selection):
@@ -42,6 +44,7 @@ def select(
     exact: bool = False,
     max_samples: int | None = None,
     device: str | None = None,
+    base: StrPath | None = None,
     trust_remote_code: bool = False,
     progress: Progress = silent,
     **hub_options: Unpack[HubOptions],
@@ -63,6 +66,8 @@ def select(
         max_samples: A depth that is still unsettled after this many samples is passed over. The
             default is 512.
         device: Torch computes here, such as on `"cuda:0"`. The default is a GPU, if there is one.
+        base: If the source is a LoRA adapter, it is merged into this model, in place of the one
+            that it names. This is a folder or a repo id, which `@REVISION` may follow.
         trust_remote_code: If true, a tokenizer that is the source's own code is run.
         progress: This is called with a step's description, the units done and the units in all.
         **hub_options: These say how a repo is fetched. They are `revision`, `token`, `endpoint`,
@@ -79,15 +84,22 @@ def select(
     quiet = warnings.catch_warnings(action="ignore", category=SemiOpenWarning)
     with (
         nullcontext() if ranks.is_main else quiet,
-        open_sealable(source, Hub(**hub_options), trust_remote_code) as checkpoint,
+        find_source(source, Hub(**hub_options), trust_remote_code, base) as found,
+        open_if_sealable(found) as checkpoint,
     ):
         progress = progress if ranks.is_main else silent
         chosen = select_depth(checkpoint, settings, progress)
-        attention_windows(checkpoint.config, chosen.layers or 1)
+        require_sealable(checkpoint.config, chosen.layers or 1)
         checked = with_table(chosen, checkpoint, settings, len(chosen.depths), progress)
         if chosen.layers:
             warn_of_table(checked, source)
+            warn_of_base(checkpoint, chosen.layers)
         return checked
+
+
+def warn_of_base(checkpoint: Checkpoint, depth: int) -> None:
+    if warning := base_warning(checkpoint, depth):
+        warnings.warn(warning, SemiOpenWarning, stacklevel=3)
 
 
 def with_table(

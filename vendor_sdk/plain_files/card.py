@@ -1,10 +1,13 @@
 """A package's model card: the vendor's own, with instructions that work for a sealed model."""
 
+import contextlib
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import unquote
+
+from huggingface_hub import metadata_load, metadata_save
 
 import semiopen
 from semiopen.formats.errors import SemiOpenWarning
@@ -34,6 +37,7 @@ _LINK = re.compile(
       | ^(?:\s*\[[^\]\n]+\]|license_link|thumbnail):[ \t]*["']?([^\s"']+)""",
     re.VERBOSE | re.MULTILINE,
 )
+_REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _POINTER = "See [Using this model](#using-this-model) for how to load this package."
 _INSTRUCTIONS = """\
 ## Using this model
@@ -93,6 +97,23 @@ def note_text_only(folder: Path, towers: Sequence[str]) -> None:
     note = "**This package is text only.** It takes no images, video or sound"
     note += f", and leaves out these parts of the original model: {parts}." if parts else "."
     _add_note(folder, note, {"pipeline_tag": "text-generation"})
+
+
+def note_merged(folder: Path) -> None:
+    """PEFT's card calls the model an adapter, and may give a path on the vendor's machine."""
+    path = folder / CARD_FILE
+    with contextlib.suppress(Exception):  # A card is free text, and need not have valid metadata.
+        metadata = dict(metadata_load(path) or {})
+        if metadata.get("library_name") == "peft":
+            metadata["library_name"] = "transformers"
+        if isinstance(base := metadata.get("base_model"), str) and not _REPO_ID.fullmatch(base):
+            del metadata["base_model"]
+        metadata.pop("base_model_relation", None)
+        if isinstance(tags := metadata.get("tags"), list):
+            metadata["tags"] = [tag for tag in tags if not str(tag).startswith("base_model:")]
+        if metadata:
+            metadata_save(path, metadata)
+    _add_note(folder, "The adapter is merged into the weights, so no base model is needed.", {})
 
 
 def _add_note(folder: Path, note: str, replaced: Mapping[str, str]) -> None:

@@ -6,7 +6,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from semiopen.runtime.architecture.stack import (
     without_kernels,
 )
 from semiopen.runtime.hub.options import Hub
+from semiopen.vendor_sdk.compat.peft import SETTINGS_FILE
 from semiopen.vendor_sdk.plain_files.card import note_text_only
 from semiopen.vendor_sdk.sources import meta_layout, tokenizer_files
 from semiopen.vendor_sdk.sources.extra_files import choose_extras
@@ -40,8 +41,7 @@ from semiopen.vendor_sdk.sources.wrappers import Wrapper, is_wrapper
 _BIN_INDEX_FILE = "pytorch_model.bin.index.json"
 # In transformers' order of preference.
 _ENTRY_FILES = ("model.safetensors", INDEX_FILE, "pytorch_model.bin", _BIN_INDEX_FILE)
-_ADAPTER_FILE = "adapter_config.json"
-_LANDMARKS = (CONFIG_FILE, PARAMS_FILE, _ADAPTER_FILE)
+_LANDMARKS = (CONFIG_FILE, PARAMS_FILE, SETTINGS_FILE)
 _MAX_META_PARTS = 16
 # What torch.compile, FSDP and activation checkpointing put into names, at any depth.
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -59,6 +59,7 @@ class Checkpoint:
     config: PreTrainedConfig
     tensors: dict[str, TensorSource]
     tower_tensors: list[str] = field(default_factory=list)  # Of a multimodal source; left out.
+    base: "Checkpoint | None" = None  # If the source is an adapter: the model before the merge.
 
     def read(self, name: str) -> torch.Tensor:
         return read_tensor(self.tensors[name])
@@ -78,6 +79,11 @@ class SourceModel:
     weight_files: list[str]
     weight_index: str  # The file that says how to read them, which may be the only one of them.
     wrapper: Wrapper | None = None  # If the source is multimodal. The config is its text model's.
+    base: "SourceModel | None" = None  # If the source is an adapter.
+
+    @property
+    def base_name(self) -> str | None:
+        return self.base.location.label if self.base else None
 
     @property
     def towers(self) -> list[str]:
@@ -102,10 +108,14 @@ class SourceModel:
     def download_bytes(self) -> int:
         return self.location.bytes_to_download(self.weight_files)
 
+    @property
+    def download_folder(self) -> Path:
+        return self.location.folder
+
     def require_room(self, output: Path | None = None, output_bytes: int = 0) -> int:
         """Raise unless the download fits, and the output too. Returns the room at `output`."""
         hint = "Free some, or move the output (-o) or the hub's cache (HF_HOME) to another disk."
-        cache, output = self.location.folder, output or self.location.folder
+        cache, output = self.download_folder, output or self.download_folder
         require_room(cache, self.download_bytes, hint)
         is_one_disk = len({nearest_existing(path).stat().st_dev for path in (cache, output)}) == 1
         return require_room(output, output_bytes + self.download_bytes * is_one_disk, hint)
@@ -127,7 +137,7 @@ class SourceModel:
             if self.layout == "meta":
                 parts = [meta_layout.join_parts(parts, fields, computed)]
             tensors: dict[str, TensorSource] = {}
-            for tensor in _unwrapped([tensor for part in parts for tensor in part]):
+            for tensor in without_training_prefixes([tensor for part in parts for tensor in part]):
                 if tensors.setdefault(tensor.spec.name, tensor) is not tensor:
                     raise SourceError(f"Two weight files hold tensor {tensor.spec.name}.")
             left_out: list[str] = []
@@ -141,18 +151,28 @@ class SourceModel:
             yield Checkpoint(self.side_files, source, fields, config, tensors, left_out)
 
 
-@contextmanager
-def find_model(source: StrPath, hub: Hub, trust_remote_code: bool = False) -> Iterator[SourceModel]:
+def locate(source: StrPath, hub: Hub) -> Location:
     location = Location(source, hub, _LANDMARKS)
     location.look_for([*_LANDMARKS, MANIFEST_FILE, *_ENTRY_FILES])
-    names = location.names
-    if MANIFEST_FILE in names:
+    if MANIFEST_FILE in location.names:
         raise SourceError(f"{source} is a package already.", "Give the plaintext model.")
-    if _ADAPTER_FILE in names:
-        raise UnsupportedModelError(
-            f"{source} holds an adapter, not a whole model.",
-            "Merge it into its base with PEFT's merge_and_unload, save that, and pack the result.",
-        )
+    return location
+
+
+def holds_a_model(location: Location) -> bool:
+    return not location.names.isdisjoint([*_ENTRY_FILES, PARAMS_FILE])
+
+
+def find_model(
+    source: StrPath, hub: Hub, trust_remote_code: bool = False
+) -> AbstractContextManager[SourceModel]:
+    """For a source that is known to be a whole model. `find_source` also takes an adapter."""
+    return read_model(locate(source, hub), trust_remote_code)
+
+
+@contextmanager
+def read_model(location: Location, trust_remote_code: bool) -> Iterator[SourceModel]:
+    source, names = location.label, location.names
     entry = next((name for name in _ENTRY_FILES if name in names), None)
     if PARAMS_FILE in names:
         location.look_for([SENTENCEPIECE_FILE, *_meta_parts(_MAX_META_PARTS)])
@@ -174,7 +194,7 @@ def find_model(source: StrPath, hub: Hub, trust_remote_code: bool = False) -> It
         yield SourceModel(location, side_files, fields, config, weight_files, index, wrapper)
 
 
-def _unwrapped(tensors: list[TensorSource]) -> list[TensorSource]:
+def without_training_prefixes(tensors: list[TensorSource]) -> list[TensorSource]:
     """Under the names that the model had before a training tool wrapped it."""
     names = [_WRAPPER.sub("", tensor.spec.name) for tensor in tensors]
     while shared := [p for p in _OUTER_WRAPPERS if names and all(n.startswith(p) for n in names)]:
@@ -194,7 +214,7 @@ def _meta_fields(location: Location, side_files: Path) -> dict[str, Any]:
         )
     params = location.read_json(PARAMS_FILE)
     copy_side_files(location, side_files, with_tokenizer=False)
-    _write_config(side_files, {"model_type": "llama"})
+    write_config(side_files, {"model_type": "llama"})
     location.fetch([SENTENCEPIECE_FILE])
     path = location.folder / SENTENCEPIECE_FILE
     tokenizer = tokenizer_files.save_sentencepiece_as_plain(path, side_files)
@@ -241,16 +261,16 @@ def _transformers_fields(
             del fields[name]
             message = f"The package's {CONFIG_FILE} leaves out {name}, with which it could not run."
             warnings.warn(message, SemiOpenWarning, stacklevel=2)
-    _write_config(side_files, given)
+    write_config(side_files, given)
     tokenizer_files.gather(location, side_files, trust_remote_code)
     if wrapper:
         with tokenizer_files.without_processor(location, side_files):
-            _write_config(side_files, fields)
+            write_config(side_files, fields)
         note_text_only(side_files, wrapper.towers)
     return fields, wrapper
 
 
-def _write_config(side_files: Path, fields: dict[str, Any]) -> None:
+def write_config(side_files: Path, fields: dict[str, Any]) -> None:
     """AutoTokenizer picks its class by the config, so it must see what the customer's will."""
     (side_files / CONFIG_FILE).write_text(json.dumps({**fields, "auto_map": {}}))
 

@@ -91,6 +91,16 @@ class Location:
         return fields
 
 
+def is_folder(source: StrPath) -> bool:
+    return os.path.isdir(os.path.expanduser(source))
+
+
+def split_revision(source: StrPath) -> tuple[str, str | None]:
+    """A second model, such as a donor or a base, has its revision after an @."""
+    name, _, revision = os.fspath(source).partition("@")
+    return (os.fspath(source), None) if is_folder(source) else (name, revision or None)
+
+
 def files_in(folder: Path) -> Iterator[str]:
     """A link to a folder may lead anywhere, so it is given as its name and a slash."""
     for parent, folders, files in os.walk(folder, followlinks=True):

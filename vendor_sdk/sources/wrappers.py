@@ -100,9 +100,9 @@ class Wrapper:
         kept: dict[str, TensorSource] = {}
         left_out = []
         for source, tensor in tensors.items():
-            if name := self._stored_as_text(source):
+            if name := self.stored_as_text(source):
                 self._check_same_reading(source, name)
-            elif self._is_in_tower(source) or self._text_keys.target(source):
+            elif self.is_in_tower(source) or self._text_keys.target(source):
                 left_out.append(source)
                 continue
             name = name or source  # Neither model uses it, which the inventory reports.
@@ -164,11 +164,11 @@ class Wrapper:
         name, base = self._renamed(source), f"{self.model.base_model_prefix}."
         return [name, base + name, name.removeprefix(base)]
 
-    def _stored_as_text(self, source: str) -> str | None:
+    def stored_as_text(self, source: str) -> str | None:
         """Also for tensors that no plain model has a place for, such as a quantiser's scales."""
         return next(filter(None, map(self.text_name, self._spellings(source))), None)
 
-    def _is_in_tower(self, source: str) -> bool:
+    def is_in_tower(self, source: str) -> bool:
         starts = tuple(f"{tower}." for tower in self.towers)
         return any(f"{name}.".startswith(starts) for name in self._spellings(source))
 
@@ -204,8 +204,8 @@ class Wrapper:
         mark = "re:" * entry.startswith("re:")
         pattern = entry.removeprefix(mark).removeprefix("^")
         rest = _LEADING_NAME.sub("", pattern)
-        name = self._stored_as_text(pattern.removesuffix(rest).replace("\\", ""))
-        if is_literal and (name or self._is_in_tower(entry)):
+        name = self.stored_as_text(pattern.removesuffix(rest).replace("\\", ""))
+        if is_literal and (name or self.is_in_tower(entry)):
             return [name] if name else []
         if name:
             return [mark + name + rest]

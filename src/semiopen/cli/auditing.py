@@ -41,6 +41,12 @@ attack_options = options.together(
         help="A public base or earlier release, from which to fill the sealed layers.",
     ),
     click.option(
+        "--private-base",
+        is_flag=True,
+        default=None,
+        help="No thief has the adapter's base, so do not use it as a donor.",
+    ),
+    click.option(
         "--queries",
         metavar="TOKENS",
         multiple=True,
@@ -112,9 +118,9 @@ _audit_options = options.together(
 def audit(source: str, as_json: bool, **given: Any) -> None:
     """Measure how much of a model a thief could rebuild.
 
-    SOURCE is your plaintext model's folder or hub repo id. With neither --layers nor --deployment,
-    SOLID chooses the depth, and --max-recovery then looks for a deeper one if that fails. Run the
-    same command again to resume.
+    SOURCE is your plaintext model or LoRA adapter, as a folder or hub repo id. With neither
+    --layers nor --deployment, SOLID chooses the depth, and --max-recovery then looks for a deeper
+    one if that fails. Run the same command again to resume.
     """
     _run(semiopen.audit, [source], "audit", as_json, given)
 

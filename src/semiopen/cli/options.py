@@ -47,6 +47,7 @@ endpoint = click.option(
 )
 source_options = together(
     device,
+    click.option("--base", metavar="MODEL", help="For an adapter.  [default: the one it names]"),
     revision,
     endpoint,
     click.option("--offline", "local_files_only", is_flag=True, help="Use only the cache."),

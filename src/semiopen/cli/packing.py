@@ -36,7 +36,8 @@ _solid_options = options.together(
 
 
 def _source_facts(found: "semiopen.PackPlan | semiopen.PackResult") -> dict[str, str]:
-    return {"Text only": f"leaves out {', '.join(found.towers)}"} if found.towers else {}
+    facts = {"Merged into": found.base} if found.base else {}
+    return facts | ({"Text only": f"leaves out {', '.join(found.towers)}"} if found.towers else {})
 
 
 def _show_plan(source: str, given: dict[str, Any], as_json: bool) -> None:
@@ -47,6 +48,7 @@ def _show_plan(source: str, given: dict[str, Any], as_json: bool) -> None:
         "include",
         "layers",
         "onnx",
+        "base",
         "trust_remote_code",
         "revision",
         "endpoint",
@@ -78,8 +80,8 @@ def _show_plan(source: str, given: dict[str, Any], as_json: bool) -> None:
 def select(source: str, as_json: bool, **given: Any) -> None:
     """Show how many bottom layers SOLID would seal, and what a table keeps.
 
-    SOURCE is a model's folder or hub repo id. Exits with 1 when no depth qualifies. Under
-    torchrun, the processes share the samples out.
+    SOURCE is a model or a LoRA adapter, as a folder or hub repo id. Exits with 1 when no depth
+    qualifies. Under torchrun, the processes share the samples out.
     """
     with progress_display() as progress:
         selection = semiopen.select(source, progress=progress, **options.chosen(given))
@@ -118,8 +120,8 @@ def select(source: str, as_json: bool, **given: Any) -> None:
 def pack(source: str, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Seal a model's bottom layers and write a signed package.
 
-    SOURCE is a model's folder or hub repo id. With --max-recovery, an audit chooses the depth, and
-    the options from --attack on are for that.
+    SOURCE is a model or a LoRA adapter, as a folder or hub repo id. With --max-recovery, an audit
+    chooses the depth, and the options from --attack on are for that.
     """
     if os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1"):
         raise semiopen.SemiOpenError(
@@ -147,6 +149,7 @@ def pack(source: str, dry_run: bool, as_json: bool, **given: Any) -> None:
             "signer_is_new": result.signer_is_new,
             "left_out": result.left_out,
             "towers": result.towers,
+            "base": result.base,
             "selection": checked and reports.selection_fields(checked),
             "table_ratio": checked and checked.table_ratio[-1],
             "table_queries": checked and checked.table_queries,

@@ -173,13 +173,10 @@ def test_a_custom_tokenizer_runs_only_when_trusted_and_ships_as_data(source, tmp
     assert (ours("Hi!"), ours.chat_template) == (theirs("Hi!"), theirs.chat_template)
 
 
-@pytest.mark.parametrize(
-    ("name", "advice"), [("adapter_config.json", "merge_and_unload"), ("model.gguf", "unquantised")]
-)
-def test_adapters_and_gguf_are_refused_with_advice(tmp_path, name, advice):
+def test_gguf_is_refused_with_advice(tmp_path):
     (tmp_path / "source").mkdir()
-    (tmp_path / "source" / name).write_text("{}")
-    with pytest.raises(semiopen.UnsupportedModelError, match=advice):
+    (tmp_path / "source" / "model.gguf").write_text("{}")
+    with pytest.raises(semiopen.UnsupportedModelError, match="unquantised"):
         semiopen.pack(tmp_path / "source", tmp_path / "out", layers=1)
 
 

@@ -12,6 +12,7 @@ from semiopen.runtime.hub.options import Hub
 from semiopen.vendor_sdk.sources.checkpoint import find_model
 from semiopen.vendor_sdk.sources.wrappers import Wrapper
 from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
+from support.adapters import edit_json
 from support.processes import cli, cli_json
 from support.tiny import generated, left_padded, prompts
 from support.wrappers import WRAPPERS, make_wrapper, save_wrapper
@@ -20,10 +21,6 @@ pytestmark = pytest.mark.slow
 
 CARD = "---\npipeline_tag: image-text-to-text\n---\n# Seer\n\nIt sees.\n\n## Uses\n\nMany.\n"
 TEMPLATE = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
-
-
-def edit_json(path, **fields):
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 def assert_reads_as_the_stock_wrapper(source):

@@ -11,6 +11,7 @@ from semiopen.formats.errors import SourceError
 from semiopen.vendor_sdk.audit.attacks.models import Victim
 from semiopen.vendor_sdk.audit.attacks.recipes import NOTHING, RANDOM, TABLE
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
+from semiopen.vendor_sdk.sources.weight_files import same_bytes
 from semiopen.vendor_sdk.streaming.inventory import digest_weights
 from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
 
@@ -57,8 +58,36 @@ class Donor:
         return found
 
 
+def base_warning(checkpoint: Checkpoint, depth: int) -> str | None:
+    """What the base of an adapter is worth to a thief, with `depth` layers sealed."""
+    if checkpoint.base is None:
+        return None
+    return exact_copy_warning(checkpoint, depth) or (
+        f"This model is an adapter on {checkpoint.base.source.name}. Anyone who has that base can "
+        "copy the sealed layers from it with no query, and loses only the adapter's change to "
+        "them. `semiopen audit` with --measure gain shows how much of your tuning that keeps."
+    )
+
+
+def exact_copy_warning(checkpoint: Checkpoint, depth: int) -> str | None:
+    if (base := checkpoint.base) is None:
+        return None
+    for own in StreamedModel(checkpoint).tensors_of(range(depth)):
+        old = base.tensors.get(own.spec.name)
+        if not (old and (old is own or same_bytes(old, own))):
+            return None
+    layers = "the sealed layer" if depth == 1 else f"all {depth} sealed layers"
+    return (
+        f"The adapter leaves {layers} just as in its base, {base.source.name}. Anyone who has that "
+        "base can rebuild your whole model from the package, exactly and with no query. If it is "
+        "public, this seal protects nothing: train the bottom layers too, or seal more."
+    )
+
+
 def untried_bases(checkpoint: Checkpoint, donors: Sequence[str]) -> list[str]:
     """A warning for each base model that the card names and that is not among the donors."""
+    if checkpoint.base:
+        return []  # `base_warning` says more.
     named: object = None
     with contextlib.suppress(Exception):  # A card is free text, and need not have valid metadata.
         named = (metadata_load(checkpoint.side_files / "README.md") or {}).get("base_model")

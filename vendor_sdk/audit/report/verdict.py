@@ -97,10 +97,12 @@ def general_caveats(
         ),
         f"Attacks not tried: {', '.join(untried)}.": untried,
         "No donor was tried. Give any public base model or earlier release as --donor.": (
-            not settings.donors
+            not settings.has_donor
         ),
         "A donor close to the victim can score as well on plain text without being it, so read "
-        "its agreement too, or use --measure gain.": settings.donors and settings.measure != "gain",
+        "its agreement too, or use --measure gain.": (
+            settings.has_donor and settings.measure != "gain"
+        ),
         # Said here too, since release 0.1 shows any audit's recovery as next-token accuracy.
         f"Recovery is a share of {MEASURED[settings.measure]}.": settings.measure != "ratio",
         "Only text was scored, so ADR equals the ratio. --eval and --task add benchmarks.": (

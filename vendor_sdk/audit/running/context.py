@@ -31,7 +31,9 @@ from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.samples import default_samples
 from semiopen.vendor_sdk.sealing.parity import check_streaming
-from semiopen.vendor_sdk.sources.checkpoint import Checkpoint, find_model
+from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
+from semiopen.vendor_sdk.sources.finding import find_source
+from semiopen.vendor_sdk.sources.location import split_revision
 from semiopen.vendor_sdk.streaming.inventory import digest_weights
 from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
 
@@ -59,6 +61,8 @@ class AuditContext:
         self.source_sha256 = digest_weights(victim.checkpoint, victim.inventory).whole
         for caveat in untried_bases(victim.checkpoint, [donor.model_name for donor in donors]):
             self.warn(caveat)
+        if victim.checkpoint.base and not settings.uses_base:
+            self.warn("The adapter's base was taken to be private, and was not tried as a donor.")
         if settings.preset == "paper" and settings.trains and settings.budgets[-1] < PAPERS_QUERIES:
             self.warn(
                 f"The paper's recipe is for {PAPERS_QUERIES:,} query tokens. With "
@@ -212,15 +216,10 @@ def open_context(
     workspace = Workspace(output, settings.ranks)
     with contextlib.ExitStack() as stack:
         stack.enter_context(workspace.claimed())
-        # The revision is the victim's. A donor's follows its name after an @.
         opened = []
-        for donor in settings.donors:
-            name, _, revision = str(donor).partition("@")
-            if os.path.exists(donor):
-                name, revision = str(donor), ""
-            found = stack.enter_context(
-                find_model(name, dataclasses.replace(hub, revision=revision or None))
-            )
+        for name, revision in map(split_revision, settings.donors):
+            at_revision = dataclasses.replace(hub, revision=revision)  # The hub's is the victim's.
+            found = stack.enter_context(find_source(name, at_revision))
             opened.append(stack.enter_context(found.open()))
         progress("Loading the model", 0, 1)
         check_streaming(StreamedModel(checkpoint, settings.ranks.device))
@@ -231,6 +230,9 @@ def open_context(
         donors: list[Donor] = []
         for each in opened:
             donors.append(Donor(each, victim, donors))
+        if checkpoint.base and settings.uses_base:
+            base = Donor(checkpoint.base, victim, donors)
+            donors += [base] * all(donor.digest != base.digest for donor in donors)
         context = AuditContext(victim, donors, settings, workspace, progress)
         try:
             yield context

@@ -59,7 +59,7 @@ def audited_depth(
 def _floor(campaign: Campaign) -> float | None:
     """What a thief gets with everything sealed, where a chosen attack applies to that."""
     settings = campaign.context.settings
-    if not (settings.trains or settings.donors):
+    if not (settings.trains or settings.has_donor):
         return None
     runs = campaign.attack([campaign.deployment(FULL)], settings.budgets[-1:])
     return strongest(runs).recovery if runs else None
