@@ -74,7 +74,8 @@ def test_each_wrappers_package_gives_the_stock_tokens(family, tmp_path):
     package = semiopen.pack(source, tmp_path / "out", layers=2).output
     stock = AutoModelForMultimodalLM.from_pretrained(source)
     model = semiopen.SemiOpenModel.from_pretrained(package)
-    assert generated(model, left_padded()) == generated(stock, left_padded())
+    text = {"suppress_tokens": [stock.config.image_token_id]}
+    assert generated(model, left_padded(), **text) == generated(stock, left_padded(), **text)
 
 
 def test_the_package_gives_the_wrappers_logits_and_tokens(gemma, text_model):
