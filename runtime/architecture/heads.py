@@ -1,6 +1,7 @@
 """The stock classes that put one head or another on the same stack of layers."""
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ def stock_class(config: PreTrainedConfig, head: Head) -> Any:
     found = causal if head == "causal-lm" else _MAPPINGS[head].get(type(config), None)
     # Where a family has no class, the auto class has just filed the package's stub in its place.
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
+        raise no_such_head(config, head)
+    # BART and its kin put their other heads on an encoder too, which no package holds.
+    if found is not causal and "decoder_input_ids" in inspect.signature(found.forward).parameters:
         raise no_such_head(config, head)
     return found
 
