@@ -5,7 +5,16 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from semiopen.formats.documents import Base64, Count, Document, Label, OpenRecord, RandomId, Sha256
+from semiopen.formats.documents import (
+    Base64,
+    Count,
+    Document,
+    Label,
+    OpenRecord,
+    RandomId,
+    Sha256,
+    since,
+)
 from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.signing import PublicKey
 
@@ -114,6 +123,10 @@ class Source(OpenRecord):
     revision: Label | None
 
 
+Need = Literal["other-state", "per-layer-settings", "dequantising"]
+"""What a reader must be able to do to run a package's sealed layers."""
+
+
 class Manifest(Document):
     """What a package says of itself, in its file semiopen.json.
 
@@ -142,6 +155,7 @@ class Manifest(Document):
     selection: Selection | None
     audit: Audit | None = None
     has_onnx: bool = False
+    needs: list[Need] = since(2, [])
 
     def _version_of_values(self) -> int:
         # Readers of version 1 count on an open layer, and without one would blame the input.

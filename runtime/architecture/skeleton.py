@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from semiopen.formats.errors import SourceError
 from semiopen.formats.package.tensor_files import TensorSpec
+from semiopen.runtime.architecture.quantisation import dequantiser
 from semiopen.runtime.architecture.stack import causal_lm_class, find_stack, make_rotary_stateless
 from semiopen.runtime.compat.transformers import (
     KeyMap,
@@ -25,6 +26,7 @@ TORCH_DTYPES = {
     "I8": torch.int8,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "U16": torch.uint16,
     "I16": torch.int16,
     "F16": torch.float16,
@@ -63,7 +65,7 @@ class Skeleton:
         self.model = model.eval().requires_grad_(False)
         self.stack = find_stack(model)
         make_rotary_stateless(self.stack.owner)
-        self.keys = KeyMap(model)
+        self.keys = KeyMap(model, dequantiser(config))
         self.device = torch.device(device)
         self.slots: dict[str, torch.Tensor] = dict(model.state_dict())  # Shapes and dtypes.
         self._wider_dtypes = wider_dtypes(model, dtype)

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.cache_utils import (
     DYNAMIC_LAYER_TYPE_MAPPING,
     DummyLayer,
+    DynamicCache,
     LinearAttentionCacheLayerMixin,
     get_layer_types_and_kwargs,
 )
@@ -20,7 +21,9 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
+from transformers.initialization import guard_torch_init_functions
 
+INITIALIZING_METHOD = "_initialize_weights"  # Loading calls this on a model for each module in it.
 # These methods judge a class by the module that it comes from.
 JUDGED_BY_MODULE = (
     "is_custom_code",
@@ -53,6 +56,11 @@ def is_unused_slot(stock_class: type) -> bool:
     return issubclass(stock_class, DummyLayer)
 
 
+def is_stock_cache(cache: Any) -> bool:
+    """A family's own subclass keeps state beside its slots."""
+    return type(getattr(cache, "self_attention_cache", cache)) is DynamicCache
+
+
 def attention_implementation(config: Any) -> str:
     return config._attn_implementation or ""
 
@@ -76,6 +84,14 @@ def initialize_buffers(model: Any) -> None:
 def never_initialize(module: Any) -> None:
     """Loading would otherwise go by the module's class, and look for that class's parameters."""
     module._is_hf_initialized = True
+
+
+def initialize_loaded(model: Any, module: torch.nn.Module) -> None:
+    """Do to a module what the stock loader does after filling it, which should be nothing."""
+    for parameter in module.parameters():
+        parameter._is_hf_initialized = True
+    with guard_torch_init_functions():
+        model._init_weights(module)
 
 
 def initialize_module(model: Any, module: torch.nn.Module) -> None:
@@ -131,8 +147,8 @@ def in_loading_order(names: Iterable[str]) -> list[str]:
 class KeyMap:
     """transformers' own rules for turning names in a checkpoint into names in a model."""
 
-    def __init__(self, model: Any) -> None:
-        rules = get_model_conversion_mapping(model)
+    def __init__(self, model: Any, dequantiser: Any = None) -> None:
+        rules = get_model_conversion_mapping(model, hf_quantizer=dequantiser)
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._prefix = model.base_model_prefix

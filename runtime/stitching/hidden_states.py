@@ -33,6 +33,9 @@ register_pytree_node(
 )
 
 
-def without_inner_states(states: tuple[Any, ...], depth: int) -> tuple[Any, ...]:
-    """Entry 0 is the open embedding's output, and entry `depth` is the enclave's."""
-    return states if depth == 1 else _WithGaps((states[0], *[None] * (depth - 1), *states[depth:]))
+def without_inner_states(states: tuple[Any, ...], depth: int, first_output: Any) -> tuple[Any, ...]:
+    """Entry 0 is the open embedding's output, but in Mamba it is layer 0's `first_output`."""
+    start = 0 if states[0] is first_output and first_output is not None else 1
+    if depth == 1:
+        return states
+    return _WithGaps((*states[:start], *[None] * (depth - 1), *states[start + depth - 1 :]))

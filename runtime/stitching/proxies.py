@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 from torch import nn
 
 from semiopen.formats.errors import SealedError
-from semiopen.runtime.compat.transformers import never_initialize
-from semiopen.runtime.guards.hooks import Rules, guard_hooks
+from semiopen.runtime.architecture.stack import Stack
+from semiopen.runtime.compat.transformers import INITIALIZING_METHOD, never_initialize
+from semiopen.runtime.guards.hooks import Rules, guard_hooks, intercept
 
 Run = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 """Gives the output of a call to the sealed layer with this index."""
@@ -74,9 +75,30 @@ def holds_proxy(module: nn.Module) -> bool:
     return any(isinstance(part, SealedLayer) for part in module.modules())
 
 
-def proxy_for(stock: nn.Module, index: int, depth: int, run: Run) -> SealedLayer:
-    layer_class: type = type(stock)
-    return _proxy_class(layer_class)(stock, index, depth, run)
+def put_proxies(stack: Stack, depth: int, run: Run) -> None:
+    """The layers that they replace must hold no weights yet."""
+    replaced = list(stack.layers[:depth])
+    for index, stock in enumerate(replaced):
+        layer_class: type = type(stock)
+        stack.layers[index] = _proxy_class(layer_class)(stock, index, depth, run)
+    if hasattr(stack.owner, INITIALIZING_METHOD):
+        showing = functools.partial(_initialize_owner, stack.path.rpartition(".")[2], replaced)
+        intercept(stack.owner, INITIALIZING_METHOD, showing)
+
+
+def _initialize_owner(
+    name: str, replaced: list[nn.Module], owner: Any, initialize: Any, module: Any, *args: Any
+) -> None:
+    """Some owners fill in a buffer of each layer, so for that moment they see the empty ones."""
+    if module is not owner:
+        initialize(owner, module, *args)
+        return
+    layers = getattr(owner, name)
+    setattr(owner, name, nn.ModuleList([*replaced, *layers[len(replaced) :]]))
+    try:
+        initialize(owner, module, *args)
+    finally:
+        setattr(owner, name, layers)
 
 
 @functools.cache

@@ -36,7 +36,7 @@ from semiopen.runtime.stitching.packed_sequences import (
     run_documents,
 )
 from semiopen.runtime.stitching.padding import padding_bits
-from semiopen.runtime.stitching.proxies import SealedLayer, holds_proxy, proxy_for
+from semiopen.runtime.stitching.proxies import SealedLayer, holds_proxy, put_proxies
 from semiopen.runtime.stitching.replay import History
 from semiopen.runtime.stitching.rewinding import extend_uncroppable
 
@@ -55,6 +55,7 @@ class _Pass:
     next_layer: int = 0
     answer: torch.Tensor | None = None  # [batch, length, width]. Layers are given only copies.
     handles: torch.Tensor | None = None  # [batch, length, digits]
+    first_output: torch.Tensor | None = None  # The copy that layer 0 gave.
     cache: Any = None
     history: History | None = None
 
@@ -95,8 +96,7 @@ class Stitch:
         self._parameters = list(inspect.signature(owner.forward).parameters)
         self._scales_by_length = rotary_depends_on_length(owner.config)
         self._listening: RemovableHandle | None = None
-        for index in range(link.depth):
-            stack.layers[index] = proxy_for(stack.layers[index], index, link.depth, self.run_layer)
+        put_proxies(stack, link.depth, self.run_layer)
         make_rotary_stateless(owner)
         self.listen_last(owner, nn.Module.register_forward_pre_hook)
         intercept(owner, "register_forward_pre_hook", self.listen_last)
@@ -182,16 +182,17 @@ class Stitch:
         # There is no pass if a hook has called another stitched model meanwhile.
         if current and not current.is_answered_early and current.next_layer != depth:
             raise _out_of_order()
+        first_output = current.first_output if current else None
         if isinstance(output, tuple):
             count = min(len(layers), owner.config.num_hidden_layers) + 1
             return tuple(
-                without_inner_states(item, depth)
+                without_inner_states(item, depth, first_output)
                 if isinstance(item, tuple) and len(item) == count
                 else item
                 for item in output
             )
         if getattr(output, "hidden_states", None) is not None:
-            output.hidden_states = without_inner_states(output.hidden_states, depth)
+            output.hidden_states = without_inner_states(output.hidden_states, depth, first_output)
         return output
 
     def run_layer(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -316,7 +317,8 @@ def _pass_on(current: _Pass, index: int, hidden: torch.Tensor) -> torch.Tensor:
         write_handles(current.cache, index, current.handles.to(hidden))
     if index > 0 or current.answer is None:
         return hidden
-    return current.answer.to(hidden, copy=True)  # Also for torch's alignment.
+    current.first_output = current.answer.to(hidden, copy=True)  # Also for torch's alignment.
+    return current.first_output
 
 
 def _is_unused(past_length: int, tokens: Tokens) -> bool:

@@ -21,6 +21,7 @@ from semiopen.formats.package.shard import (
     unseal,
 )
 from semiopen.formats.package.tensor_files import TensorSource, TensorSpec
+from semiopen.runtime.architecture.stack import unsupported
 from semiopen.runtime.hub.options import Hub
 from semiopen.vendor_sdk.jobs.progress import Progress
 from semiopen.vendor_sdk.sealing.depths import require_sealable
@@ -80,9 +81,14 @@ def open_sealable(source: StrPath, hub: Hub, trust_remote_code: bool) -> Iterato
 
 def _bottom(model: StreamedModel, depth: int) -> tuple[list[str], list[TensorSource]]:
     """The checkpoint's names for the stem, and every weight that the shard holds."""
-    checkpoint = model.checkpoint
+    checkpoint, skeleton = model.checkpoint, model.skeleton
     with refusing_failures(checkpoint.config, "it does not run a layer at a time"):
         stem = model.stem_sources()
+    for name in stem:  # The client holds its own copy of each to the signed bytes.
+        spec, slot = checkpoint.tensors[name].spec, skeleton.slots[str(skeleton.keys.target(name))]
+        if spec.shape != list(slot.shape) or spec.dtype.startswith("F8"):
+            reason = f"{name} runs below the first layer, and is stored quantised or in parts"
+            raise unsupported(checkpoint.config.model_type, reason)
     copies = [checkpoint.tensors[name].renamed(STEM_PREFIX + name) for name in stem]
     return stem, copies + model.tensors_of(range(depth))
 

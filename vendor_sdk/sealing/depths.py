@@ -1,14 +1,19 @@
-"""The depths at which a model can be split, as far as its config alone shows."""
+"""What a config alone shows of the depths at which a model splits, and of what that needs."""
 
+import torch
 from transformers import PreTrainedConfig
 
+from semiopen.formats.package.manifest import Need
 from semiopen.runtime.architecture.layer_output import layer_input_shape
+from semiopen.runtime.architecture.quantisation import quantisation_method
 from semiopen.runtime.architecture.slots import bottom_slots
 from semiopen.runtime.architecture.stack import unsupported
 from semiopen.vendor_sdk.sources.failures import refusing_failures
+from semiopen.vendor_sdk.streaming.streamed_model import build_skeleton
 
 
 def require_sealable(config: PreTrainedConfig, depth: int) -> None:
+    build_skeleton(config, torch.float32, "cpu")
     bottom_slots(config, config.num_hidden_layers)
     with refusing_failures(config, "it does not run a layer at a time"):
         shape = layer_input_shape(config)
@@ -35,3 +40,14 @@ def deepest_seal(config: PreTrainedConfig) -> int:
     """The number of layers below the first whose keys and values another layer reuses."""
     modes = list(getattr(config, "kv_sharing_modes", None) or ())
     return modes.index("store") if {"store", "reuse"} <= set(modes) else config.num_hidden_layers
+
+
+def needs_of(config: PreTrainedConfig, depth: int) -> list[Need]:
+    """What this seal asks of a client and an enclave that the first release could not do."""
+    kinds = {slot.kind for slot in bottom_slots(config, depth)}
+    found: dict[Need, object] = {
+        "other-state": kinds - {"full_attention", "sliding_attention"},
+        "per-layer-settings": config.is_heterogeneous,
+        "dequantising": quantisation_method(config),
+    }
+    return [need for need, is_found in found.items() if is_found]

@@ -5,16 +5,19 @@ from typing import Any
 
 import torch
 
+from semiopen.formats.errors import UnsupportedModelError
 from semiopen.formats.package.tensor_files import TensorSource
 from semiopen.formats.wire.frames import Dtype, Past, Tokens
 from semiopen.runtime.architecture.kept_state import tensors_in
 from semiopen.runtime.architecture.layer_output import expects_tuple
+from semiopen.runtime.architecture.slots import bottom_slots
 from semiopen.runtime.architecture.stack import unsupported
 from semiopen.runtime.client.calls import make_step
-from semiopen.runtime.compat.transformers import layer_kinds
+from semiopen.runtime.compat.transformers import initialize_loaded, layer_kinds
 from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
 from semiopen.runtime.enclave.serving.session import Resources, Session
 from semiopen.runtime.stitching.stitch import Link, Stitch
+from semiopen.vendor_sdk.sealing.diagnosis import refuse_if_more_crosses
 from semiopen.vendor_sdk.sealing.streamed_engine import StreamedEngine
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
 from semiopen.vendor_sdk.sources.failures import refusing_failures
@@ -23,6 +26,8 @@ from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
 _PROBE_LENGTH = 9
 _RELATIVE_TOLERANCE = 2e-5  # Of the largest value. Both sides run the same operations.
 _CAUSAL_TOLERANCE = 1e-3  # Looser, as experts may group two rows' tokens differently.
+_HALVES = (torch.bfloat16, torch.float16)
+_DOES_NOT_RUN = "it does not run with padding and a cache"
 MAX_EXHAUSTIVE_PARAMETERS = 500_000_000
 
 
@@ -52,28 +57,61 @@ def check_split(
     The others pass their input on, and must be given the same arguments on both sides.
     """
     config, is_large = checkpoint.config, parameters > MAX_EXHAUSTIVE_PARAMETERS
-    is_half = is_large and config.dtype in (torch.bfloat16, torch.float16)
-    model = StreamedModel(checkpoint, dtype=config.dtype if is_half else torch.float32)
+    dtype = config.dtype if is_large and config.dtype in _HALVES else torch.float32
+    try:
+        _check_split(StreamedModel(checkpoint, dtype=dtype), entries, depth, is_large)
+    except UnsupportedModelError as refusal:
+        try:
+            with refusing_failures(config, _DOES_NOT_RUN):
+                refuse_if_more_crosses(StreamedModel(checkpoint, dtype=dtype), depth)
+        except UnsupportedModelError as cause:
+            if cause.__cause__ is None:
+                raise cause from refusal
+        raise
+
+
+def _check_split(
+    model: StreamedModel, entries: Sequence[TensorSource], depth: int, is_large: bool
+) -> None:
+    config, stock = model.checkpoint.config, model.skeleton.model
     skipped = _repeated_layers(model, depth) if is_large else set()
 
     def probe(first_layer: int) -> list[torch.Tensor]:
         arguments: list[Any] = []
         with model.layers_on_demand(first_layer, skipped, arguments.append):
-            return [*_probe(model.skeleton.model), *tensors_in(arguments)]
+            return [*_probe(stock), *tensors_in(arguments)]
 
     with model.loaded(None):
-        with refusing_failures(config, "it does not run with padding and a cache"):
+        # Mamba's residual stream is fp32 in any model, and leaves the enclave in the model's dtype.
+        rounding = model.layers[depth - 1].register_forward_hook(
+            lambda _, __, output: output.to(stock.dtype) if torch.is_tensor(output) else output
+        )
+        with rounding, refusing_failures(config, _DOES_NOT_RUN):
             expected = probe(0)
         with refusing_failures(config, "it does not run with its bottom layers apart"):
             enclave = InProcessEnclave(StreamedEngine(entries, depth))
             link = Link(boundary=enclave, depth=depth, returns_tuples=expects_tuple(config))
-            Stitch(model.skeleton.model, link)
+            Stitch(stock, link)
             actual = probe(depth)
+        _refuse_changes_at_loading(stock)
     _compare(model, expected, actual, f"split above layer {depth}")
     # A token's logits must not depend on the tokens after it, or no cache could be exact.
     one, other = expected[0][:, : _PROBE_LENGTH // 2]
     if _gap(one, other) > _tolerance(one, _CAUSAL_TOLERANCE):
         raise unsupported(config.model_type, "its attention is not causal")
+
+
+def _refuse_changes_at_loading(model: Any) -> None:
+    embedding = model.get_input_embeddings()
+    if (row := getattr(embedding, "padding_idx", None)) is not None:
+        stored = embedding.weight[row].clone()
+        initialize_loaded(model, embedding)
+        if not embedding.weight[row].equal(stored):
+            raise unsupported(
+                model.config.model_type,
+                "transformers changes its embedding of the padding token on every load",
+                "Load it with transformers, save it again, and pack that.",
+            )
 
 
 def check_streaming(model: StreamedModel) -> None:
@@ -128,8 +166,11 @@ def _probe(model: Any) -> list[torch.Tensor]:
     first = model(input_ids=ids[:, :-1], attention_mask=mask[:, :-1], use_cache=True)
     swapped = torch.tensor([1, 0])
     first.cache.reorder_cache(swapped)
+    # A model with no attention takes the bits of its new tokens alone.
+    has_keys = any(slot.has_keys for slot in bottom_slots(model.config, len(first.cache.layers)))
+    later = mask[swapped] if has_keys else mask[swapped, -1:]
     second = model(
-        input_ids=ids[swapped, -1:], attention_mask=mask[swapped], cache=first.cache, use_cache=True
+        input_ids=ids[swapped, -1:], attention_mask=later, cache=first.cache, use_cache=True
     )
     return [plain.logits, first.logits[mask[:, :-1].bool()], second.logits]
 

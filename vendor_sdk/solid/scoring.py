@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from semiopen.vendor_sdk.solid.random_weights import randomised
-from semiopen.vendor_sdk.streaming.streamed_model import LayerCall, StreamedModel
+from semiopen.vendor_sdk.streaming.streamed_model import LayerCall, StreamedModel, apart
 
 SEEDS = (20, 42, 1234)
 
@@ -18,6 +18,7 @@ _LOGIT_BYTES = 32 << 20
 _BATCH_TOKENS = 1024
 
 _States = list[torch.Tensor]  # For each batch of a block: [batch, length, width].
+_Calls = list[list[LayerCall]]  # For each batch of a block, and each layer.
 Tick = Callable[[], None]  # Called once for each layer that one seed's states pass through.
 
 
@@ -74,7 +75,7 @@ class Scorer:
             with randomised(model, None, seed):
                 states, calls = self._embed(block)
             for index in range(len(model.layers)):
-                self._advance(randomised(model, index, seed), index, [states], calls, tick)
+                self._advance(randomised(model, index, seed), index, [states], [calls], tick)
             with randomised(model, None, seed):
                 losses.append(self._losses(block, states))
         return torch.stack(losses)
@@ -87,12 +88,13 @@ class Scorer:
         start, prefixes = block.prefix or (0, [embedded] * len(SEEDS))
         tracks = [list(states) for states in prefixes]
         del embedded, prefixes
+        calls_of = [list(map(apart, calls)) for _ in SEEDS]
         for index in range(start, depth):
-            for seed, states in zip(SEEDS, tracks, strict=True):
-                self._advance(randomised(model, index, seed), index, [states], calls, tick)
+            for seed, states, own in zip(SEEDS, tracks, calls_of, strict=True):
+                self._advance(randomised(model, index, seed), index, [states], [own], tick)
         self._keep_prefix(block, depth, tracks)
         for index in range(depth, len(model.layers)):
-            self._advance(model.loaded(index), index, tracks, calls, tick)
+            self._advance(model.loaded(index), index, tracks, calls_of, tick)
         with model.loaded(None):
             return torch.stack([self._losses(block, states) for states in tracks])
 
@@ -104,7 +106,7 @@ class Scorer:
             self._kept_bytes += size
         block.prefix = depth, [list(states) for states in tracks]
 
-    def _embed(self, block: Block) -> tuple[_States, list[list[LayerCall]]]:
+    def _embed(self, block: Block) -> tuple[_States, _Calls]:
         pairs = [self._model.embed(ids) for ids in block.batch_ids()]
         return [hidden for hidden, _ in pairs], [calls for _, calls in pairs]
 
@@ -113,11 +115,11 @@ class Scorer:
         weights: AbstractContextManager[None],
         index: int,
         tracks: list[_States],
-        calls: list[list[LayerCall]],
+        calls_of: list[_Calls],
         tick: Tick,
     ) -> None:
         with weights:
-            for states in tracks:
+            for states, calls in zip(tracks, calls_of, strict=True):
                 for batch, hidden in enumerate(states):
                     states[batch] = self._model.run_layer(index, hidden, calls[batch][index])
                 tick()

@@ -17,6 +17,7 @@ from semiopen.runtime.architecture.devices import pick_device
 from semiopen.vendor_sdk.jobs.progress import Progress
 from semiopen.vendor_sdk.jobs.ranks import Ranks
 from semiopen.vendor_sdk.samples import default_samples, read_samples
+from semiopen.vendor_sdk.sealing.depths import deepest_seal
 from semiopen.vendor_sdk.sealing.parity import check_streaming
 from semiopen.vendor_sdk.solid.rounds import Round
 from semiopen.vendor_sdk.solid.scoring import SEEDS, Scorer, Tick
@@ -87,7 +88,8 @@ def select_depth(checkpoint: Checkpoint, settings: SolidSettings, progress: Prog
     search = _Search(model, samples, is_all_data, settings, progress)
     depths: list[DepthScore] = []
     # In order, since DD is not monotone in depth.
-    for depth in range(1, model.inventory.total_layers):
+    deepest = min(deepest_seal(checkpoint.config), model.inventory.total_layers - 1)
+    for depth in range(1, deepest + 1):
         depths.append(search.score(depth))
         if depths[-1].verdict == "pass":
             break

@@ -9,6 +9,7 @@ import torch
 
 from semiopen.formats.errors import SourceError
 from semiopen.formats.package.tensor_files import tensor_sha256
+from semiopen.runtime.architecture.quantisation import quantisation_method
 from semiopen.runtime.architecture.skeleton import TORCH_DTYPES, Skeleton
 from semiopen.runtime.architecture.stack import unsupported
 from semiopen.vendor_sdk.sources.checkpoint import UNQUANTISE, Checkpoint
@@ -16,6 +17,7 @@ from semiopen.vendor_sdk.sources.checkpoint import UNQUANTISE, Checkpoint
 Part = int | None
 """A layer's index, or None for the ends: all that lies below the first layer or above the last."""
 
+_SCALES = re.compile(r"(?<!activation_)scale[^.]*$")
 _STALE_BUFFER = re.compile(
     r"\.(inv_freq|freqs|masked_bias|attn\.bias|attention\.bias|position_ids)$"
 )
@@ -56,15 +58,22 @@ def take_inventory(checkpoint: Checkpoint, skeleton: Skeleton) -> Inventory:
     stack = skeleton.stack
     sources: dict[Part, list[str]] = {part: [] for part in (None, *range(len(stack.layers)))}
     dropped: list[str] = []
+    is_quantised = quantisation_method(checkpoint.config) is not None
+    scaled = {name.rpartition(".")[0] for name in checkpoint.tensors if _SCALES.search(name)}
     for source in checkpoint.tensors:
         target = skeleton.keys.target(source)
         (dropped if target is None else sources[stack.layer_of(target)]).append(source)
 
+    def has_scales(name: str) -> bool:
+        """transformers would take the values of a weight that lacks them as they are."""
+        return is_quantised and name.rpartition(".")[0] in scaled
+
     def shape_only(name: str) -> torch.Tensor:
         spec = checkpoint.tensors[name].spec
-        is_weight = skeleton.slots[str(skeleton.keys.target(name))].is_floating_point()
-        if is_weight and spec.dtype not in ("F16", "BF16", "F32", "F64"):
-            reason = f"{name} is quantised to {spec.dtype}"
+        target = str(skeleton.keys.target(name))
+        is_narrow = spec.dtype not in ("F16", "BF16", "F32", "F64")
+        if is_narrow and skeleton.slots[target].is_floating_point() and not has_scales(name):
+            reason = f"{name} is quantised to {spec.dtype}" + ", and has no scales" * is_quantised
             raise unsupported(checkpoint.config.model_type, reason, UNQUANTISE)
         return torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="meta")
 

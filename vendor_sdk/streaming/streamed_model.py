@@ -1,7 +1,8 @@
 """Running a checkpoint with one part of it in memory at a time."""
 
+import copy
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,11 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from semiopen.formats.package.tensor_files import TensorSource
+from semiopen.runtime.architecture.quantisation import READABLE_METHODS, quantisation_method
 from semiopen.runtime.architecture.skeleton import Skeleton
 from semiopen.runtime.architecture.spans import as_output, intercepting, skipping
 from semiopen.runtime.architecture.stack import BoundaryReached, layer_input, unsupported
-from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
+from semiopen.vendor_sdk.sources.checkpoint import UNQUANTISE, Checkpoint
 from semiopen.vendor_sdk.sources.failures import refusing_failures
 from semiopen.vendor_sdk.streaming.inventory import Part, take_inventory
 
@@ -27,13 +29,35 @@ class LayerCall:
     kwargs: dict[str, Any]
 
 
+def apart(calls: list[LayerCall]) -> list[LayerCall]:
+    """One pass's calls for another. Layers may leave keys for higher ones in a shared mapping."""
+    copies: dict[int, Any] = {}
+
+    def own(value: Any) -> Any:
+        if not isinstance(value, MutableMapping):
+            return value
+        return copies.setdefault(id(value), copy.copy(value))
+
+    return [
+        LayerCall(tuple(map(own, call.args)), {k: own(v) for k, v in call.kwargs.items()})
+        for call in calls
+    ]
+
+
 def build_skeleton(
     config: PreTrainedConfig, dtype: torch.dtype, device: torch.device | str
 ) -> Skeleton:
+    if (method := quantisation_method(config)) not in (None, *READABLE_METHODS):
+        reason = f"its weights are quantised by {method}, and the enclave reads only FP8 and MXFP4"
+        raise unsupported(config.model_type, reason, UNQUANTISE)
     with refusing_failures(config, "it cannot be built"):
         skeleton = Skeleton(config, dtype, device)
     if len(skeleton.stack.layers) < 2:
         raise unsupported(config.model_type, "it has fewer than two layers")
+    for pair in skeleton.model.all_tied_weights_keys.items():
+        if len(set(map(skeleton.stack.layer_of, pair))) > 1:
+            reason = f"its layers share weights, such as {pair[1]}, so none stands apart"
+            raise unsupported(config.model_type, reason)
     return skeleton
 
 

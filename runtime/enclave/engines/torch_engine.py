@@ -157,6 +157,8 @@ class TorchEngine:
             for name, array in arrays.items()
             if array is not None
         }
+        if "attention_mask" in inputs and not any(slot.has_keys for slot in self._slots):
+            inputs["attention_mask"] = inputs["attention_mask"][:, -tokens.ids.shape[1] :]
         with self._computing:
             self._fit_threads(tokens)
             owner = self._skeleton(held).stack.owner
