@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import cache_utils
@@ -32,10 +32,10 @@ def unrepeated_heads() -> Iterator[None]:
             os.environ[_FORCE_GQA] = before
 
 
-def group_by_expert(model: Any) -> None:
-    """Have any experts that can do so sort the tokens, and make one product with their stack."""
+def run_experts_by(model: Any, method: Literal["eager", "grouped_mm"]) -> None:
+    """Have any experts that can do so run in turn, or as one grouped product with their stack."""
     if model._can_set_experts_implementation():
-        model.set_experts_implementation("grouped_mm")
+        model.set_experts_implementation(method)
 
 
 def is_grouped_product(function: Any) -> bool:

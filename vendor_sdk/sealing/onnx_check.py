@@ -19,7 +19,7 @@ from semiopen.runtime.enclave.engines.onnx_engine import OnnxEngine
 from semiopen.vendor_sdk.sealing.late_widening import late_onnx_engine
 from semiopen.vendor_sdk.sealing.onnx_extra import SMALL_SHARD_BYTES, WITHOUT_ONNX
 from semiopen.vendor_sdk.sealing.onnx_layers import graph_layers
-from semiopen.vendor_sdk.sealing.streamed_engine import StreamedEngine
+from semiopen.vendor_sdk.sealing.onnx_reference import ReferenceEngine
 
 _LENGTH = 9
 _LONG = 300  # More than the engine takes in one piece.
@@ -42,7 +42,7 @@ def check_graph(
 
     def fault(seed: int) -> str | None:
         probe = functools.partial(_probe, windows, min(_LONG, context - 2), can_crop, seed)
-        expected = dict(probe(StreamedEngine(entries, depth)))
+        expected = dict(probe(ReferenceEngine(entries, depth)))
         for case, actual in probe((OnnxEngine if is_small else late_onnx_engine)(unseal())):
             largest = abs(expected[case]).max(-1).clip(1e-9)
             if not (gap := (abs(actual - expected[case]).max(-1) / largest).max()) <= _TOLERANCE:

@@ -20,7 +20,7 @@ from semiopen.formats.package.shard import STEM_PREFIX
 from semiopen.formats.package.tensor_files import TensorSpec
 from semiopen.runtime.architecture.skeleton import Skeleton
 from semiopen.runtime.compat.torch import shapes_only
-from semiopen.vendor_sdk.compat.transformers import group_by_expert, unrepeated_heads
+from semiopen.vendor_sdk.compat.transformers import run_experts_by, unrepeated_heads
 from semiopen.vendor_sdk.sealing.onnx_bottom import Bottom
 from semiopen.vendor_sdk.sealing.onnx_experts import spread_over_experts
 from semiopen.vendor_sdk.sealing.onnx_layers import graph_layers
@@ -37,7 +37,7 @@ def export_graph(
 ) -> tuple[bytes, GraphLayout]:
     """`entries` are the shard's tensors, by their names in it."""
     layers, skeleton = graph_layers(config, depth), Skeleton(config, torch.float32)
-    group_by_expert(skeleton.model)
+    run_experts_by(skeleton.model, "grouped_mm")
     stored = find_weights(skeleton, entries)
     bottom = Bottom(skeleton, list(stored), layers).eval()
     # Pages that are never written take no memory.
