@@ -74,6 +74,7 @@ nav:
   - For vendors:
       - vendor/packing.md
       - vendor/sources.md
+      - vendor/adapters.md
       - vendor/side-files.md
       - vendor/solid.md
       - vendor/data.md
@@ -93,6 +94,7 @@ nav:
       - customer/enclave.md
       - customer/serving.md
       - customer/fine-tuning.md
+      - customer/heads.md
       - customer/saving.md
       - customer/output-cache.md
       - customer/versions.md

@@ -102,11 +102,11 @@ def memorise(folder: Path, text: Path, tokens: int) -> None:
     from semiopen.vendor_sdk.audit.attacks import token_rows
     from semiopen.vendor_sdk.audit.attacks.models import Victim
     from semiopen.vendor_sdk.samples import default_samples
-    from semiopen.vendor_sdk.sealing.bottom_layers import open_sealable
+    from semiopen.vendor_sdk.sources.checkpoint import find_model
 
     samples, states = default_samples()[:100], []
     text.write_text("".join(json.dumps({"text": sample}) + "\n" for sample in samples))
-    with open_sealable(folder, Hub(), False) as checkpoint, torch.no_grad():
+    with find_model(folder, Hub()) as found, found.open() as checkpoint, torch.no_grad():
         encoder = token_rows.Encoder(checkpoint.tokenizer(), VOCABULARY, 128)
         pieces = token_rows.shuffled_pieces(samples)
         rows, _ = token_rows.hold_out(encoder, pieces, tokens, from_queries=False)

@@ -1,12 +1,11 @@
 """Running only some of a model's layers, within the stock forward pass, which builds every mask."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import torch
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from semiopen.formats.errors import FormatError
 from semiopen.runtime.architecture.layer_output import expects_tuple
@@ -64,21 +63,3 @@ def run_to_stop(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> torch
     except BoundaryReached as boundary:
         return boundary.hidden
     raise FormatError("The model never reached its last sealed layer.")
-
-
-def bottom_cache(windows: Sequence[int | None], past: Sequence[Sequence[torch.Tensor]]) -> Any:
-    """A cache for as many layers as have `windows`. `past` has each one's keys and values."""
-    cache = DynamicCache()
-    cache.layer_class_to_replicate = None
-    for index, window in enumerate(windows):
-        layer: Any = DynamicLayer() if window is None else DynamicSlidingWindowLayer(window)
-        if past:
-            layer.lazy_initialization(*past[index])
-            layer.keys, layer.values = past[index]
-        if window is not None:
-            # Attends to the same slice as the stock cache, so rounding matches, but keeps every
-            # token, so that a client can crop to any length.
-            layer.activate_past_recording()
-            layer.cumulative_length = past[0][0].shape[-2] if past else 0
-        cache.layers.append(layer)
-    return cache

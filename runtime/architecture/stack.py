@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from semiopen.formats.errors import SourceError, UnsupportedModelError
-from semiopen.runtime.compat.transformers import decode_special_floats, layer_kinds
+from semiopen.runtime.compat.transformers import decode_special_floats
 
 _WHAT_SEALS = "semiopen seals decoder-only language models whose layers pass on one tensor."
 
@@ -99,17 +99,6 @@ def find_stack(model: Any) -> Stack:
     if "cache" not in inspect.signature(found[0].owner.forward).parameters:
         raise unsupported(config.model_type, "its layers keep no key-value cache")
     return found[0]
-
-
-def attention_windows(config: PreTrainedConfig, depth: int) -> list[int | None]:
-    """The sliding window of each of the bottom `depth` layers; None for full attention."""
-    layers = layer_kinds(config)[:depth]
-    for index, (kind, _) in enumerate(layers):
-        if kind not in ("full_attention", "sliding_attention"):
-            raise unsupported(
-                config.model_type, f"layer {index} is of kind {kind}, not full or sliding attention"
-            )
-    return [options.get("sliding_window") for _, options in layers]
 
 
 def rotary_depends_on_length(config: PreTrainedConfig) -> bool:

@@ -2,14 +2,12 @@
 
 import json
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig
 
-from semiopen.formats.files import StrPath, sha256_file
+from semiopen.formats.files import sha256_file
 from semiopen.formats.package.manifest import SHARD_FILE
 from semiopen.formats.package.onnx_layout import GRAPH_ENTRY, LAYOUT_ENTRY
 from semiopen.formats.package.shard import (
@@ -22,12 +20,11 @@ from semiopen.formats.package.shard import (
 )
 from semiopen.formats.package.tensor_files import TensorSource, TensorSpec
 from semiopen.runtime.architecture.stack import unsupported
-from semiopen.runtime.hub.options import Hub
 from semiopen.vendor_sdk.jobs.progress import Progress
 from semiopen.vendor_sdk.sealing.depths import require_sealable
 from semiopen.vendor_sdk.sealing.onnx_extra import WITHOUT_ONNX
 from semiopen.vendor_sdk.sealing.parity import check_split
-from semiopen.vendor_sdk.sources.checkpoint import Checkpoint, find_model
+from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
 from semiopen.vendor_sdk.sources.failures import refusing_failures
 from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
 
@@ -66,17 +63,6 @@ def check_sealable(checkpoint: Checkpoint) -> None:
     model = StreamedModel(checkpoint, dtype=checkpoint.config.dtype or torch.float32)
     entries = _as_tensors(_config_entry(checkpoint)) + _bottom(model, 1)[1]
     check_split(checkpoint, model.inventory.total_parameters, entries, 1)
-
-
-@contextmanager
-def open_sealable(source: StrPath, hub: Hub, trust_remote_code: bool) -> Iterator[Checkpoint]:
-    """Fetch and open a model, refusing as early as can be one that `pack` would refuse."""
-    with find_model(source, hub, trust_remote_code) as model:
-        require_sealable(model.config, 1)
-        model.require_room()
-        with model.open() as checkpoint:
-            check_sealable(checkpoint)
-            yield checkpoint
 
 
 def _bottom(model: StreamedModel, depth: int) -> tuple[list[str], list[TensorSource]]:

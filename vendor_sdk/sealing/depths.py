@@ -27,6 +27,10 @@ def require_sealable(config: PreTrainedConfig, depth: int) -> None:
             config.model_type,
             f"its layers pass on {shape[-1]} values for each token, and not its hidden size",
         )
+    require_depth(config, depth)
+
+
+def require_depth(config: PreTrainedConfig, depth: int) -> None:
     if depth > (deepest := deepest_seal(config)):
         raise unsupported(
             config.model_type,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from semiopen.formats.errors import SemiOpenError
 from semiopen.vendor_sdk.audit.attacks.models import Victim
+from semiopen.vendor_sdk.sealing.depths import require_depth
 
 FULL = "full"
 SOLID = "solid"
@@ -113,6 +114,8 @@ def _of_spans(victim: Victim, spans: str, indexes: Collection[int]) -> Deploymen
 def _of_layers(victim: Victim, name: str, what: str, indexes: Collection[int]) -> Deployment:
     if max(indexes) >= victim.depth:
         raise SemiOpenError(f"{name} does not fit a model with layers 0 to {victim.depth - 1}.")
+    # Every attack runs some layers without the others, which shared keys and values rule out.
+    require_depth(victim.checkpoint.config, max(indexes) + 1)
     exits = tuple(victim.layer_path(index) for index in indexes if index + 1 not in indexes)
     sealed = frozenset(victim.names_in(indexes))
     return Deployment(name, what, sealed, exits, tuple(indexes), min(indexes))

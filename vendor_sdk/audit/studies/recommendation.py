@@ -8,19 +8,18 @@ from semiopen.vendor_sdk.audit.report.summary import exceeds, strongest
 from semiopen.vendor_sdk.audit.results import DepthTradeOff, Recommendation
 from semiopen.vendor_sdk.audit.running.campaign import Campaign
 from semiopen.vendor_sdk.audit.studies.tuning_gain import Tuning
-from semiopen.vendor_sdk.sealing.depths import require_sealable
+from semiopen.vendor_sdk.sealing.depths import deepest_seal
 
 
 def deepest_useful(campaign: Campaign) -> int:
     """Sealing what has shipped open cannot help."""
-    return campaign.context.shipped_depth or campaign.victim.depth
+    return campaign.context.shipped_depth or deepest_seal(campaign.victim.checkpoint.config)
 
 
 def search(campaign: Campaign, depths: range, limit: float) -> None:
     """Attack these depths until one holds. They go in order, as recovery does not always fall."""
     campaign.context.tables.expected.update(depths)
     for depth in depths:
-        require_sealable(campaign.victim.checkpoint.config, depth)
         best = strongest(campaign.attack([campaign.deployment(depth)], stop_above=limit))
         if best.recovery is None or not exceeds(best, limit):
             return
