@@ -23,6 +23,15 @@ SENTENCEPIECE_FILE = "tokenizer.model"
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # The first has precedence.
+_TEXT_AS_PARTS = """\
+{#- The template below takes each message's content only as a list of parts. -#}
+{%- set given = namespace(messages=[]) -%}
+{%- for message in messages -%}
+    {%- set parts = [{'type': 'text', 'text': message['content']}] -%}
+    {%- set whole = dict(message, content=parts) if message['content'] is string else message -%}
+    {%- set given.messages = given.messages + [whole] -%}
+{%- endfor -%}
+{%- set messages = given.messages %}{{ '' }}"""
 _PROBES = (
     "Hello, world! It costs $3.50.",
     "  two leading spaces,  and trailing ",
@@ -86,7 +95,12 @@ def without_processor(location: Location, folder: Path) -> Iterator[None]:
         files = map(location.read_json, location.look_for(_PROCESSOR_FILES))
         templates = (fields.get("chat_template") for fields in files)
         if template := next((each for each in templates if isinstance(each, str)), None):
+            before.chat_template = template
             (folder / _TEMPLATE_FILE).write_text(template, "utf-8")
+    if isinstance(own := before.chat_template, str) and not _shows_plain_text(before, own):
+        adapted = _TEXT_AS_PARTS + own
+        if _shows_plain_text(before, adapted):
+            (folder / _TEMPLATE_FILE).write_text(adapted, "utf-8")
     yield
     path = folder / TOKENIZER_SETTINGS
     settings = json.loads(path.read_bytes()) if path.is_file() else {}
@@ -99,6 +113,15 @@ def without_processor(location: Location, folder: Path) -> Iterator[None]:
         before.chat_template = after.chat_template
         before.init_kwargs.pop("processor_class", None)
         _save_checked(before, folder, lambda text: before(text)["input_ids"])
+
+
+def _shows_plain_text(tokenizer: Any, template: str) -> bool:
+    """Tools give a text model's content as a string, which some templates drop in silence."""
+    chat = [{"role": "user", "content": _PROBES[0]}]
+    with contextlib.suppress(Exception):  # A template can raise anything.
+        text = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+        return _PROBES[0] in text
+    return False
 
 
 def _save_custom_as_plain(source: Path, folder: Path) -> None:

@@ -31,6 +31,7 @@ def difference_on_text(
             if getattr(config, name, None):
                 setattr(config, name, _LENGTH // 2)
     _fill_ends(text)
+    _fill_with_nan(wrapper)
     for outer, inner in paths.items():
         wrapper.set_submodule(outer, text.model.get_submodule(inner))
 
@@ -59,6 +60,14 @@ def difference_on_text(
         if not _same(logits, own_logits):
             return "makes other logits of the last layer's output"
     return None
+
+
+def _fill_with_nan(wrapper: nn.Module) -> None:
+    """Any use of a tower then shows. A model also takes its device from its first weight."""
+    for module in wrapper.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            values = torch.tensor(torch.nan).expand(weight.shape)
+            setattr(module, name, nn.Parameter(values, requires_grad=False))
 
 
 def _fill_ends(text: Skeleton) -> None:
@@ -109,4 +118,4 @@ def _same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
         one, other = torch.broadcast_tensors(one, other)
     except RuntimeError:
         return False
-    return torch.allclose(one, other.to(one), rtol=1e-5, atol=1e-6, equal_nan=True)
+    return torch.allclose(one, other.to(one), rtol=1e-5, atol=1e-6)

@@ -20,7 +20,7 @@ from support.wrappers import WRAPPERS, make_wrapper, save_wrapper
 pytestmark = pytest.mark.slow
 
 CARD = "---\npipeline_tag: image-text-to-text\n---\n# Seer\n\nIt sees.\n\n## Uses\n\nMany.\n"
-TEMPLATE = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
+TEMPLATE = "{% for m in messages %}<{% for p in m.content %}{{ p.text }}{% endfor %}>{% endfor %}"
 
 
 def assert_reads_as_the_stock_wrapper(source):
@@ -99,8 +99,8 @@ def test_the_vendor_and_the_customer_are_told_what_is_left_out(gemma, packed):
 @pytest.mark.parametrize("loader", [AutoTokenizer, AutoProcessor])
 def test_the_tokenizer_has_the_processors_template(gemma, packed, loader):
     tokenizer = loader.from_pretrained(packed["output"], trust_remote_code=False)
-    chat = [{"role": "user", "content": "Hi"}]
-    assert tokenizer.apply_chat_template(chat, tokenize=False) == "<Hi>"
+    chat = [{"role": "user", "content": "Hi"}, {"role": "user", "content": [{"text": "there"}]}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "<Hi><there>"
     assert tokenizer("Hi, you") == AutoTokenizer.from_pretrained(gemma)("Hi, you")
 
 
@@ -147,6 +147,11 @@ def test_a_wrapper_that_is_not_its_text_model_is_refused_by_config(family, text,
     config.save_pretrained(tmp_path)
     with pytest.raises(semiopen.UnsupportedModelError, match=reason):
         semiopen.plan_pack(tmp_path)
+
+
+def test_a_wrapper_that_takes_its_device_from_a_tower_is_not_refused():
+    fields = json.loads(AutoConfig.for_model("idefics3").to_json_string())
+    assert Wrapper(fields).towers == ["model.vision_model", "model.connector"]
 
 
 def test_a_quantisers_lists_name_the_same_modules_in_the_text_model():
