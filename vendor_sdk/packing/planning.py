@@ -12,6 +12,7 @@ from semiopen.formats.arguments import as_list
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
 from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.package.file_kinds import has_tokenizer
+from semiopen.runtime.architecture.quantisation import quantisation_method
 from semiopen.runtime.hub.options import Hub, HubOptions
 from semiopen.vendor_sdk.packing.selecting import warn_of_base
 from semiopen.vendor_sdk.sealing.bottom_layers import check_sealable
@@ -27,6 +28,7 @@ from semiopen.vendor_sdk.streaming.streamed_model import build_skeleton
 
 _LIBRARY_BYTES = 500 << 20  # torch and transformers, once imported.
 _ONNX_BYTES = 400 << 20  # The exporter, onnxruntime and the probes' activations.
+_WIDENING_BYTES = 4  # For each of a quantised layer's values, while it is dequantised.
 _SOLID_STATE_BYTES = 800 << 20
 
 
@@ -127,13 +129,19 @@ def make_plan(
     _warn_of_missing_files(model, left_out)
     parameters = sum(counts.values())
     value_bytes = model.text_bytes / parameters
-    stem = skeleton.model.get_input_embeddings().weight.numel()
+    stem = sum(  # Gemma's tables for each layer are far larger than its embedding.
+        module.weight.numel()
+        for path, module in skeleton.model.named_modules()
+        if isinstance(module, torch.nn.Embedding) and skeleton.stack.layer_of(path) is None
+    )
     sealed = stem + sum(counts[index] for index in range(layers))
     ends, layer = counts[None], max(counts[index] for index in range(total_layers))
     package_bytes = model.text_bytes + int(stem * value_bytes)
     free_bytes = model.require_room(output, package_bytes)
     is_checked_in_fp32 = parameters <= MAX_EXHAUSTIVE_PARAMETERS
-    working_bytes = (ends + layer + 2 * stem) * (4 if is_checked_in_fp32 else value_bytes)
+    working_bytes = (ends + layer + 2 * stem) * (4 if is_checked_in_fp32 else max(2, value_bytes))
+    widening_bytes = _WIDENING_BYTES * layer if quantisation_method(model.config) else 0
+    working_bytes += widening_bytes
     if onnx:
         # The torch engine is checked in fp32, and then onnxruntime copies the shard.
         shard = sealed * value_bytes
@@ -153,6 +161,7 @@ def make_plan(
         free_bytes=free_bytes,
         pack_memory_bytes=_LIBRARY_BYTES + int(working_bytes),
         solid_memory_bytes=_LIBRARY_BYTES
+        + widening_bytes
         + max(
             _SOLID_STATE_BYTES + 4 * max(ends, layer), 4 * (ends + layer) + int(stem * value_bytes)
         ),

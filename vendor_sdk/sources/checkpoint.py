@@ -47,7 +47,6 @@ _MAX_META_PARTS = 16
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OUTER_WRAPPERS = ("module.", "base_model.model.", "_forward_module.")  # DDP, PEFT and Lightning.
 _FLOATS = ("F32", "F16", "BF16")
-_READABLE_QUANTISERS = ("fp8", "mxfp4", "compressed-tensors")
 UNQUANTISE = "Pack the unquantised model. Customers can quantise the open layers as they load it."
 
 
@@ -238,10 +237,6 @@ def _transformers_fields(
     wrapper = Wrapper(given) if is_wrapper(config) else None
     fields = wrapper.text_fields if wrapper else given
     stock_name = (type(wrapper.model) if wrapper else causal_lm_class(config)).__name__
-    if quantiser := fields.get("quantization_config"):
-        method = quantiser.get("quant_method") if isinstance(quantiser, dict) else None
-        if method not in _READABLE_QUANTISERS:
-            raise unsupported(config.model_type, "its weights are quantised", UNQUANTISE)
     if "AutoModelForCausalLM" in (given.get("auto_map") or {}):
         if stock_name not in (given.get("architectures") or []):
             raise unsupported(

@@ -26,13 +26,7 @@ from semiopen.vendor_sdk.sources.wrapper_probe import difference_on_text
 
 _ONLY_TEXT = "semiopen seals the text model of a multimodal one, if that runs the same alone."
 _LEADING_NAME = re.compile(r"^(\w|\\?\.(?![*+?]))*")  # Of a pattern, whose dots may be escaped.
-_MODULE_LISTS = (
-    "modules_to_not_convert",
-    "modules_to_convert",
-    "ignored_layers",
-    "ignore",
-    "targets",
-)
+_MODULE_LISTS = ("modules_to_not_convert", "modules_to_convert", "ignored_layers")
 
 
 def is_wrapper(config: PreTrainedConfig) -> bool:
@@ -201,22 +195,19 @@ class Wrapper:
     def _text_entries(self, entry: str, modules: dict[str, str]) -> list[str]:
         """An entry is a name, the end of one, or a regular expression."""
         is_literal = re.fullmatch(r"[\w.]+", entry) is not None
-        mark = "re:" * entry.startswith("re:")
-        pattern = entry.removeprefix(mark).removeprefix("^")
+        pattern = entry.removeprefix("^")
         rest = _LEADING_NAME.sub("", pattern)
         name = self.stored_as_text(pattern.removesuffix(rest).replace("\\", ""))
         if is_literal and (name or self.is_in_tower(entry)):
             return [name] if name else []
         if name:
-            return [mark + name + rest]
+            return [name + rest]
         meant = [inner for outer, inner in modules.items() if _matches(entry, outer)]
         return [entry] if meant == [n for n in modules.values() if _matches(entry, n)] else meant
 
 
 def _matches(entry: str, module: str) -> bool:
     try:
-        if entry.startswith("re:"):  # As compressed-tensors writes them.
-            return re.match(entry.removeprefix("re:"), module) is not None
         return names_module(entry, module)
     except re.error:
         raise SourceError(f"quantization_config has a malformed pattern, {entry!r}.") from None

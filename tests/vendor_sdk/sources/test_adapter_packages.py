@@ -93,10 +93,10 @@ def test_the_base_is_fetched_at_its_own_revision(tuned, hub, hub_client, tmp_pat
 def test_a_base_that_cannot_take_the_adapter_is_refused(tuned, package, tmp_path):
     adapter, base, _ = tuned
     quantised = shutil.copytree(base, tmp_path / "quantised")
-    edit_json(quantised / "config.json", quantization_config={"quant_method": "fp8"})
+    edit_json(quantised / "config.json", quantization_config={"quant_method": "bitsandbytes"})
     both = shutil.copytree(adapter, shutil.copytree(base, tmp_path / "both"), dirs_exist_ok=True)
     for source, given, reason in (
-        (adapter, quantised, "quantised"),
+        (adapter, quantised, "quantised.*--base"),
         (adapter, package, "a package already"),
         (adapter, adapter, "an adapter too"),
         (base, base, "takes no base"),

@@ -159,19 +159,39 @@ def test_a_quantisers_lists_name_the_same_modules_in_the_text_model():
         "model.vision_tower",
         "language_model.lm_head",
         "language_model.model.layers.0.mlp.up_proj",
-        r"re:model\.language_model\.layers\.[12]\.mlp.*",
-        "re:.*language_model.*3.*o_proj",
-        "re:.*gate$",
+        r"model\.language_model\.layers\.[12]\.mlp.*",
+        ".*language_model.*3.*o_proj",
+        ".*gate$",
     ]
     fields = json.loads(make_wrapper("gemma3").config.to_json_string())
-    wrapper = Wrapper(fields | {"quantization_config": {"quant_method": "fp8", "ignore": skipped}})
-    assert wrapper.text_fields["quantization_config"]["ignore"] == [
+    settings = {"quant_method": "fp8", "modules_to_not_convert": skipped}
+    wrapper = Wrapper(fields | {"quantization_config": settings})
+    assert wrapper.text_fields["quantization_config"]["modules_to_not_convert"] == [
         "lm_head",
         "model.layers.0.mlp.up_proj",
-        r"re:model.layers.[12]\.mlp.*",
+        r"model.layers.[12]\.mlp.*",
         "model.layers.3.self_attn.o_proj",
-        "re:.*gate$",
+        ".*gate$",
     ]
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("family", ["mistral3", "qwen3_5_moe"])
+def test_an_fp8_wrapper_gives_the_stock_loaders_logits(family, tmp_path):
+    source = save_wrapper(tmp_path / "source", family)
+    tensors = load_file(source / "model.safetensors")
+    for name, weight in list(tensors.items()):
+        if "language_model" in name and name.endswith("_proj.weight"):
+            scales = torch.rand(weight.shape[0] // 8, weight.shape[1] // 8) + 0.5
+            tensors |= {name: weight.to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+    assert len(tensors) > len(load_file(source / "model.safetensors"))
+    save_file(tensors, source / "model.safetensors")
+    settings = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    edit_json(source / "config.json", quantization_config=settings)
+    package, ids = semiopen.pack(source, tmp_path / "out", layers=2).output, prompts()
+    expected = AutoModelForMultimodalLM.from_pretrained(source)(ids).logits
+    model = semiopen.SemiOpenModel.from_pretrained(package)
+    torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_kernel_that_a_part_names_is_never_fetched():
