@@ -7,9 +7,16 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    DynamicCache,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 from semiopen.runtime.compat import transformers as compat
+from support.released_shapes import RELEASED
 from support.tiny import WINDOW, make_model, save_model
 
 
@@ -23,6 +30,41 @@ def test_layers_have_their_kinds_and_windows(tmp_path):
     kinds = compat.layer_kinds(AutoConfig.from_pretrained(save_model(tmp_path, "gemma2")))
     found = [(kind, options.get("sliding_window")) for kind, options in kinds]
     assert found == [("sliding_attention", WINDOW), ("full_attention", None)] * 2
+
+
+def test_each_kind_has_the_slot_that_a_stock_cache_gives_it():
+    config = make_model("nemotron_h", **RELEASED["nemotron_h"]).config
+    cache = DynamicCache(config=config)
+    classes = [compat.slot_class(kind) for kind, _ in compat.layer_kinds(config)]
+    assert classes == list(map(type, cache.layers))
+    assert list(map(compat.is_recurrent_slot, classes)) == cache.is_linear
+    assert list(map(compat.is_unused_slot, classes)) == cache.is_dummy
+    assert compat.is_stock_cache(cache)
+
+
+def test_loading_initialises_each_module_but_those_that_are_marked(source):
+    seen = []
+
+    class Watched(LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            compat.never_initialize(self.model.layers[0])
+            initialize = getattr(self.model, compat.INITIALIZING_METHOD)
+            self.model._init_weights = seen.append
+            vars(self.model)[compat.INITIALIZING_METHOD] = lambda *given: (
+                seen.append("called"),
+                initialize(*given),
+            )
+
+    layers = Watched.from_pretrained(source).model.layers
+    assert ("called" in seen, layers[0] in seen, layers[1] in seen) == (True, False, True)
+
+
+def test_initialising_a_loaded_module_leaves_its_values():
+    model = make_model()
+    before = model.lm_head.weight.clone()
+    compat.initialize_loaded(model, model.lm_head)
+    assert model.lm_head.weight.equal(before)
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])

@@ -107,6 +107,7 @@ def test_a_dry_run_refuses_a_default_config_with_no_weights_at_hand(family, reas
     ("family", "settings", "reason"),
     [
         ("minimax", {"num_key_value_heads": 2, "intermediate_size": 16}, "in no stock cache"),
+        ("youtu", RELEASED["deepseek_v3"], "changes its embedding of the padding token"),
         ("zaya", {"head_dim": 8, "num_experts": 2}, "layer 2 takes more than the hidden states"),
     ],
 )
