@@ -102,9 +102,6 @@ _DEPENDENT: dict[str, dict[str, Any]] = {
 # The default config would not use one of the family's kinds of layer, or not on so few tokens.
 _DORMANT: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [2]},
-    "deepseek_v4": {
-        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4}
-    },
     "laguna": {
         "layer_types": [_FULL] + [_SLIDING] * 3,
         "num_attention_heads_per_layer": [4, 6, 6, 6],

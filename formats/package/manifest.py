@@ -123,7 +123,7 @@ class Source(OpenRecord):
     revision: Label | None
 
 
-Need = Literal["other-state", "per-layer-settings", "dequantising"]
+Need = Literal["other-state", "per-layer-settings", "streams", "dequantising"]
 """What a reader must be able to do to run a package's sealed layers."""
 
 

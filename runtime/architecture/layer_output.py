@@ -11,8 +11,10 @@ from semiopen.runtime.architecture.stack import (
     Stack,
     layer_input,
     stop_at_boundary,
+    unsupported,
 )
 
+_PROBE_SHAPE = (1, 2)
 _answers: dict[type, bool] = {}
 
 
@@ -41,14 +43,20 @@ def expects_tuple(config: PreTrainedConfig) -> bool:
     return _answers[type(config)]
 
 
-def layer_input_shape(config: PreTrainedConfig) -> torch.Size:
-    """What layer 0 is given for a single token."""
+def token_shape(config: PreTrainedConfig) -> tuple[int, ...]:
+    """That of one token's states between layers: (width,), or (streams, width) in a few families.
+
+    Some lay their streams end to end, so even a width need not be the config's hidden size.
+    """
     stack = _weightless(config)
     stack.layers[0].register_forward_pre_hook(stop_at_boundary, with_kwargs=True)
     try:
-        _run_one_token(stack)
+        _run_probe(stack)
     except BoundaryReached as reached:
-        return reached.hidden.shape
+        if reached.hidden.shape[:2] != _PROBE_SHAPE:
+            reason = "its layers pass on several residual streams, each as a batch of its own"
+            raise unsupported(config.model_type, reason) from None
+        return tuple(reached.hidden.shape[2:])
     raise RuntimeError("its layers are not run in turn")
 
 
@@ -57,7 +65,7 @@ def _unpacks_first_output(stack: Stack) -> bool:
     first.forward = lambda *args, **kwargs: layer_input(args, kwargs).as_subclass(_WatchedOutput)
     second.register_forward_pre_hook(stop_at_boundary, with_kwargs=True)
     try:
-        _run_one_token(stack)
+        _run_probe(stack)
     except _Unpacked:
         return True
     except BoundaryReached:
@@ -79,5 +87,5 @@ def _weightless(config: PreTrainedConfig) -> Stack:
 
 
 @torch.no_grad()
-def _run_one_token(stack: Stack) -> None:
-    stack.owner(input_ids=torch.ones(1, 1, dtype=torch.long, device="cpu"), use_cache=False)
+def _run_probe(stack: Stack) -> None:
+    stack.owner(input_ids=torch.ones(_PROBE_SHAPE, dtype=torch.long, device="cpu"), use_cache=False)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from transformers import PreTrainedConfig
-from transformers.quantizers import AutoHfQuantizer
+from transformers.quantizers.auto import AutoHfQuantizer
 
 # transformers can dequantise these by itself. Any other needs a library or a kernel from a hub.
 READABLE_METHODS = ("fp8", "mxfp4")

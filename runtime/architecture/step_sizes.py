@@ -16,10 +16,12 @@ _USUAL_SCAN_CHUNK = 64
 class StepSizes:
     """benchmarks/step_memory.py compares these estimates with what is measured."""
 
-    def __init__(self, config: PreTrainedConfig, sealed: Sequence[Slot], widest: int) -> None:
-        """`widest` is the longest side of any sealed matrix."""
+    def __init__(
+        self, config: PreTrainedConfig, sealed: Sequence[Slot], width: int, widest: int
+    ) -> None:
+        """`width` is that of a token's states, and `widest` the longest side of any matrix."""
         layers = list(config.per_layer_config)[: len(sealed)]
-        self._width, self._widest = config.hidden_size, widest
+        self._width, self._widest = width, widest
         self._experts = max(
             _largest(layer, "num_experts_per_tok", "top_k_experts") for layer in layers
         )

@@ -86,7 +86,7 @@ def never_initialize(module: Any) -> None:
     module._is_hf_initialized = True
 
 
-def initialize_loaded(model: Any, module: torch.nn.Module) -> None:
+def initialize_loaded(model: Any, module: Any) -> None:
     """Do to a module what the stock loader does after filling it, which should be nothing."""
     for parameter in module.parameters():
         parameter._is_hf_initialized = True

@@ -22,7 +22,7 @@ from semiopen.formats.package.derived import Head
 from semiopen.formats.package.manifest import Manifest
 from semiopen.formats.package.shard import RESERVED_PREFIX
 from semiopen.runtime.architecture.heads import stock_class
-from semiopen.runtime.architecture.layer_output import expects_tuple
+from semiopen.runtime.architecture.layer_output import expects_tuple, token_shape
 from semiopen.runtime.architecture.stack import build_config, find_stack
 from semiopen.runtime.client.calls import Boundary
 from semiopen.runtime.compat.peft import CONFIGS_ATTRIBUTE
@@ -291,6 +291,8 @@ class SemiOpenModel:
             boundary=boundary,
             depth=manifest.sealed_layers,
             returns_tuples=expects_tuple(vendors),
+            # Finding it takes as long as building the model, so only where the vendor found need.
+            token_shape=token_shape(vendors) if "streams" in manifest.needs else None,
             package_id=manifest.package_id,
             outputs=None if store is None else OutputCache(store, signed.manifest_sha256, own),
         )

@@ -3,12 +3,12 @@
 import warnings
 import weakref
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from semiopen.formats.errors import EnclaveError, SemiOpenWarning, StateGoneError
-from semiopen.formats.wire.frames import Bits, Dtype, Past, Tokens
+from semiopen.formats.wire.frames import Bits, Dtype, Ints, Past, Tokens
 from semiopen.runtime.client.calls import Boundary
 from semiopen.runtime.stitching.handles import Handles, new_handles
 
@@ -139,8 +139,7 @@ class History:
         whole = undone.tokens
         if whole.attended is not None:
             whole = replace(whole, attended=_all_bits(undone, base._attended))
-        part = whole.between(0, length - undone.past_length)
-        part = Tokens(*(None if each is None else each[wanted] for each in vars(part).values()))
+        part = _in_rows(whole.between(0, length - undone.past_length), wanted)
         *_, cut = base.extend(boundary, rows, undone.past_length, part, undone.dtype, width)
         cut._handles = handles  # noqa: SLF001
         return cut, list(range(len(wanted)))
@@ -189,6 +188,13 @@ class History:
 # torch.save writes these paths and the attributes' names into a saved cache, so they are a format.
 History.__module__ = _Call.__module__ = "semiopen.runtime.history"
 Tokens.__module__ = "semiopen.runtime.enclave.engine"
+
+
+def _in_rows(tokens: Tokens, rows: list[int]) -> Tokens:
+    positions, attended = (
+        None if each is None else each[rows] for each in (tokens.positions, tokens.attended)
+    )
+    return Tokens(tokens.ids[rows], cast(Ints | None, positions), cast(Bits | None, attended))
 
 
 def _all_bits(call: _Call, before: Bits) -> Bits:

@@ -74,6 +74,7 @@ class Link:
     boundary: Boundary
     depth: int
     returns_tuples: bool  # As `expects_tuple` says of the model.
+    token_shape: tuple[int, ...] | None = None  # As `token_shape` does, if not the hidden size.
     package_id: str = ""
     outputs: OutputCache | None = None
 
@@ -88,6 +89,7 @@ class Stitch:
         self.boundary = link.boundary
         self._package_id, self._outputs = link.package_id, link.outputs
         self._returns_tuples = link.returns_tuples
+        self._token_shape = link.token_shape or (owner.config.hidden_size,)
         self._stem = stem
         self._config_watch = ConfigWatch(owner.config, link.depth)
         self._slots = slots = bottom_slots(owner.config, link.depth)
@@ -125,7 +127,7 @@ class Stitch:
         ids, cache = inputs.get("input_ids"), inputs.get("cache")
         # A call from within the loop over the layers would split the graph at every one of them.
         if is_compiled and ids is not None and self._can_answer_early(current, cache):
-            shape = (*ids.reshape(-1, ids.shape[-1]).shape, owner.config.hidden_size)
+            shape = (*ids.reshape(-1, ids.shape[-1]).shape, *self._token_shape)
             like = owner.get_input_embeddings().weight.new_empty(()).expand(shape)
             self._ask_enclave(current, like, cache, {})
             setattr(current.cache.layers[0], _HISTORY, current.history)
@@ -238,7 +240,7 @@ class Stitch:
     ) -> None:
         """For an answer with the shape and dtype of `like`: [batch, length, width]."""
         boundary = self.boundary
-        batch, length, width = like.shape
+        batch, length, width = *like.shape[:2], like.shape[2:].numel()
         dtype = _wire_dtype(like)
         past_length = 0 if cache is None else int(cache.get_seq_length(0))
         history = History(self._package_id)
@@ -248,7 +250,11 @@ class Stitch:
             history, rows = self._continued_rows(cache.layers[0], past_length, batch)
             past_bits = history.attended(rows, past_length)
         inputs = current.inputs
-        positions = inputs.get("position_ids")
+        if (positions := inputs.get("position_ids")) is not None and positions.ndim > 2:
+            raise SealedError(
+                "position_ids cannot have an axis for each dimension of an image.",
+                "Pass one position for each token, as [batch, length].",
+            )
         tokens = Tokens(
             _as_ints(inputs["input_ids"].reshape(batch, length)),
             None if positions is None else _as_ints(positions.expand(batch, length)),

@@ -197,6 +197,22 @@ RELEASED = {
         "num_experts_per_tok": 2,
         "max_position_embeddings": 131072,
     },
+    # The default config, made small. Its layers pass on four streams, and compress their keys.
+    "deepseek_v4": {
+        "head_dim": 16,
+        "q_lora_rank": 16,
+        "o_lora_rank": 8,
+        "o_groups": 2,
+        "index_n_heads": 8,
+        "index_head_dim": 16,
+        "index_topk": 3,
+        "sliding_window": WINDOW,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"] * 2,
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
+    },
     # deepseek-ai/DeepSeek-V3.1, without its quantisation. There the first three layers are dense.
     "deepseek_v3": {
         "first_k_dense_replace": 1,

@@ -4,7 +4,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from semiopen.formats.package.manifest import Need
-from semiopen.runtime.architecture.layer_output import layer_input_shape
+from semiopen.runtime.architecture.layer_output import token_shape
 from semiopen.runtime.architecture.quantisation import quantisation_method
 from semiopen.runtime.architecture.slots import bottom_slots
 from semiopen.runtime.architecture.stack import unsupported
@@ -16,17 +16,7 @@ def require_sealable(config: PreTrainedConfig, depth: int) -> None:
     build_skeleton(config, torch.float32, "cpu")
     bottom_slots(config, config.num_hidden_layers)
     with refusing_failures(config, "it does not run a layer at a time"):
-        shape = layer_input_shape(config)
-    if len(shape) != 3:
-        raise unsupported(
-            config.model_type,
-            "its layers pass on several residual streams, and only one may leave the enclave",
-        )
-    if shape[-1] != config.hidden_size:
-        raise unsupported(
-            config.model_type,
-            f"its layers pass on {shape[-1]} values for each token, and not its hidden size",
-        )
+        token_shape(config)
     require_depth(config, depth)
 
 
@@ -52,6 +42,7 @@ def needs_of(config: PreTrainedConfig, depth: int) -> list[Need]:
     found: dict[Need, object] = {
         "other-state": kinds - {"full_attention", "sliding_attention"},
         "per-layer-settings": config.is_heterogeneous,
+        "streams": token_shape(config) != (config.hidden_size,),
         "dequantising": quantisation_method(config),
     }
     return [need for need, is_found in found.items() if is_found]

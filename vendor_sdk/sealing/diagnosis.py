@@ -14,7 +14,8 @@ from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
 
 def refuse_if_more_crosses(model: StreamedModel, depth: int) -> None:
     """Watch a pass of the whole model for state that no proxy can stand in for."""
-    model_type, made_below = model.checkpoint.config.model_type, []
+    model_type = model.checkpoint.config.model_type
+    made_below: list[torch.Tensor] = []
 
     def watch(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = list(tensors_in((args, kwargs)))

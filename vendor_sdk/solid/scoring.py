@@ -1,5 +1,6 @@
 """Each sample's loss with the bottom layers, or the whole model, drawn at random."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from semiopen.runtime.architecture.layer_output import token_shape
 from semiopen.vendor_sdk.solid.random_weights import randomised
 from semiopen.vendor_sdk.streaming.streamed_model import LayerCall, StreamedModel, apart
 
@@ -53,7 +55,7 @@ class Scorer:
 
     def __init__(self, model: StreamedModel) -> None:
         self._model = model
-        self._token_bytes = 4 * model.checkpoint.config.hidden_size * len(SEEDS)
+        self._token_bytes = 4 * math.prod(token_shape(model.checkpoint.config)) * len(SEEDS)
         self._kept_bytes = 0
 
     def blocks(self, samples: Sequence[list[int]]) -> list[Block]:

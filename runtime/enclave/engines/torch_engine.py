@@ -16,6 +16,7 @@ from semiopen.formats.package.shard import CONFIG_ENTRY, RESERVED_PREFIX, STEM_P
 from semiopen.formats.package.tensor_files import TensorSpec
 from semiopen.formats.wire.frames import MAX_LENGTH, Dtype, Step, Tokens
 from semiopen.runtime.architecture.kept_state import KeptState, cache_for_pass, tensors_in
+from semiopen.runtime.architecture.layer_output import token_shape
 from semiopen.runtime.architecture.skeleton import Skeleton, view_as_tensor
 from semiopen.runtime.architecture.slots import bottom_slots
 from semiopen.runtime.architecture.spans import run_to_stop, stop_above
@@ -70,14 +71,14 @@ class TorchEngine:
             for name, tensor in unsealed.items()
             if not name.startswith(RESERVED_PREFIX)
         )
-        self._sizes = StepSizes(self._config, self._sealed, widest)
+        self.width = math.prod(token_shape(self._config))
+        self._sizes = StepSizes(self._config, self._sealed, self.width, widest)
         in_layers = (t for name, t in self._weights.items() if STEM_PREFIX + name not in unsealed)
         self._layer_values = sum(math.prod(tensor.spec.shape) for tensor in in_layers) // depth
         self._most_threads = torch.get_num_threads() if sets_threads else None
         self._recurrences: dict[Dtype, _Recurrence] = {}
         self._computing = threading.Lock()  # `_recurrence` runs outside the scheduler's turns.
         self._skeletons: dict[str, Skeleton] = {}
-        self.width: int = self._config.hidden_size
         self.vocabulary: int = self._config.vocab_size
 
     def memory_needed(self, step: Step, piece: int) -> int:
@@ -133,7 +134,7 @@ class TorchEngine:
         tokens = Tokens(np.zeros((1, 2), np.int32), None, None)
         cache = cache_for_pass(self._slots, len(self._sealed), None)
         self._forward(tokens, dtype, cache)
-        layers = [layer for layer in cache.layers if is_recurrent_slot(type(layer))]
+        layers: list[Any] = [layer for layer in cache.layers if is_recurrent_slot(type(layer))]
         convolutions = list(tensors_in([layer.conv_states for layer in layers]))
         scans = list(tensors_in([layer.recurrent_states for layer in layers]))
         with torch.inference_mode():
@@ -164,7 +165,7 @@ class TorchEngine:
             owner = self._skeleton(held).stack.owner
             with torch.inference_mode(), autocast:
                 hidden = run_to_stop(owner, **inputs, cache=cache, use_cache=cache is not None)
-        return hidden.to(getattr(torch, held)).contiguous()
+        return hidden.flatten(2).to(getattr(torch, held)).contiguous()
 
     def _fit_threads(self, tokens: Tokens) -> None:
         if self._most_threads is not None:

@@ -46,9 +46,12 @@ def test_loading_initialises_each_module_but_those_that_are_marked(source):
     seen = []
 
     class Watched(LlamaForCausalLM):
+        is_custom_code = LlamaForCausalLM.is_custom_code
+
         def __init__(self, config):
             super().__init__(config)
-            compat.never_initialize(self.model.layers[0])
+            self.model.marked, self.model.plain = torch.nn.Identity(), torch.nn.Identity()
+            compat.never_initialize(self.model.marked)
             initialize = getattr(self.model, compat.INITIALIZING_METHOD)
             self.model._init_weights = seen.append
             vars(self.model)[compat.INITIALIZING_METHOD] = lambda *given: (
@@ -56,8 +59,8 @@ def test_loading_initialises_each_module_but_those_that_are_marked(source):
                 initialize(*given),
             )
 
-    layers = Watched.from_pretrained(source).model.layers
-    assert ("called" in seen, layers[0] in seen, layers[1] in seen) == (True, False, True)
+    body = Watched.from_pretrained(source).model
+    assert ("called" in seen, body.marked in seen, body.plain in seen) == (True, False, True)
 
 
 def test_initialising_a_loaded_module_leaves_its_values():

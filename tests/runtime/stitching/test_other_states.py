@@ -31,7 +31,7 @@ _SETTINGS = {
 CASES = ["qwen3_5_text 4", "lfm2 2", "llama4_text 2"]
 MORE_CASES = [
     *("granitemoehybrid 2", "falcon_h1 2", "nemotron_h 3", "mamba 2", "mamba2 2"),
-    *("gemma4_text 6", "gemma4_text/small 2", "deepseek_v32 2"),
+    *("gemma4_text 6", "gemma4_text/small 2", "deepseek_v32 2", "deepseek_v4 2"),
 ]
 
 
@@ -78,8 +78,8 @@ def assert_close(actual, expected):
     ids=["greedy", "sampled", "beam", "no cache", "static"],
 )
 def test_tokens_match_with_left_padding(pair, options):
-    if pair.family == "deepseek_v32" and "cache_implementation" in options:
-        with pytest.raises(semiopen.SealedError, match="indexed_attention"):
+    if pair.family.startswith("deepseek") and "cache_implementation" in options:
+        with pytest.raises(semiopen.SealedError, match="ready-made mask"):
             generated(pair.stitched, left_padded(), **options)
         return
     pair.agree(lambda model: generated(model, left_padded(), **options))
@@ -118,7 +118,7 @@ def test_rejected_guesses_are_undone_without_sending_the_history_again(pair):
     before = pair.tokens_used()
     assert generated(pair.stitched, ids, **options) == expected
     # An indexer's state is reached again from the call before, and any other is still held.
-    most = sum(fed) * (2 if pair.family == "deepseek_v32" else 1)
+    most = sum(fed) * (2 if pair.family.startswith("deepseek") else 1)
     assert sum(fed) <= pair.tokens_used() - before <= most
 
 
@@ -128,8 +128,8 @@ def test_rejected_guesses_are_undone_without_sending_the_history_again(pair):
 def test_a_recording_cache_is_cut_back_across_calls_and_reordered(pair, count, is_lost):
     if pair.family == "mamba":
         count = 2  # At the start of a call, its stock scan overwrites the state that it recorded.
-    # The stock cache does not reorder the recurrent states that it has recorded.
-    swaps_early = pair.family.startswith(("lfm2", "llama4", "gemma4", "deepseek"))
+    # The stock cache does not reorder the recurrent or compressed states that it has recorded.
+    swaps_early = pair.family.startswith(("lfm2", "llama4", "gemma4", "deepseek_v32"))
 
     @torch.no_grad()
     def after_cutting(model):
@@ -182,13 +182,14 @@ def test_a_long_prompt_goes_in_pieces_only_where_that_is_exact(pair):
 
 def test_the_enclave_refuses_to_crop_a_recurrence(pair):
     boundary, tokens = pair.stitched._stitch.boundary, Tokens(prompts().int().numpy(), None, None)
-    _, state = boundary.step(tokens, "float32", 32, None, keep=True)
+    width = 32 * getattr(pair.stock.config, "hc_mult", 1)
+    _, state = boundary.step(tokens, "float32", width, None, keep=True)
     cropped = Past(state=state, rows=[0], length=4)
     if pair.family.startswith(("llama4", "gemma4")):
-        assert len(boundary.step(tokens, "float32", 32, cropped, keep=False)[0]) == 10 * 32 * 4
+        assert len(boundary.step(tokens, "float32", width, cropped, keep=False)[0]) == 10 * 32 * 4
     else:
         with pytest.raises(semiopen.EnclaveError, match="cannot be cut back"):
-            boundary.step(tokens, "float32", 32, cropped, keep=False)
+            boundary.step(tokens, "float32", width, cropped, keep=False)
         with pytest.raises(semiopen.SealedError, match="bounds of packed sequences"):
             pair.stitched.base_model(prompts(), seq_idx=torch.zeros(1, 10, dtype=torch.int))
 
@@ -196,4 +197,7 @@ def test_the_enclave_refuses_to_crop_a_recurrence(pair):
 def test_the_first_release_is_told_that_it_is_too_old(pair):
     manifest = json.loads((pair.package / "semiopen.json").read_bytes())
     need = "per-layer-settings" if pair.family == "gemma4_text" else "other-state"
-    assert (manifest["format_version"], manifest["needs"]) == (2, [need])
+    assert (manifest["format_version"], manifest["needs"]) == (
+        2,
+        [need, *["streams"] * (pair.family == "deepseek_v4")],
+    )

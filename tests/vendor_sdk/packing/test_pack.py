@@ -227,12 +227,6 @@ def test_other_kinds_of_model_are_refused_from_the_config_alone(family, reason, 
         semiopen.pack(tmp_path / "source", tmp_path / "out", layers=1)
 
 
-def test_recurrent_layers_are_refused(tmp_path):
-    source = save_model(tmp_path / "source", "mamba")
-    with pytest.raises(semiopen.UnsupportedModelError, match=r"linear_attention|key-value cache"):
-        semiopen.pack(source, tmp_path / "out", layers=1)
-
-
 def test_bidirectional_attention_is_refused(tmp_path):
     source = save_model(tmp_path / "source", "gemma3_text", use_bidirectional_attention=True)
     with pytest.raises(semiopen.UnsupportedModelError, match="not causal"):

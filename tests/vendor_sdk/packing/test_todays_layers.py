@@ -1,6 +1,7 @@
 """SOLID, the thief's table and the refusals, on layers that are not plain attention."""
 
 import contextlib
+import shutil
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ from support.victim import sentences
 pytestmark = pytest.mark.slow
 
 CASES = ["qwen3_5_text", "gemma4_text/small"]
-MORE_CASES = ["granitemoehybrid", "lfm2", "llama4_text", "falcon_h1", "nemotron_h", "mamba2"]
+MORE_CASES = ["granitemoehybrid", "lfm2", "llama4_text", "falcon_h1", "nemotron_h", "deepseek_v4"]
 TEXTS = sentences(5, seed=0)
 
 
@@ -76,7 +77,7 @@ def test_a_tables_row_is_what_the_stock_layers_add_after_each_context(source):
     stack[2].register_forward_pre_hook(lambda _, args: seen.append(args[0][:, -1].detach()))
     for token, row in zip(tokens, rows, strict=True):
         stock(torch.hstack([questions.contexts, token.expand(len(questions.contexts), 1)]))
-        entry, output = seen[-2:]
+        entry, output = (states.flatten(1) for states in seen[-2:])
         expected = np.average(output - entry, 0, weights=1 / output.square().mean(-1))
         np.testing.assert_allclose(row, expected, atol=5e-3, rtol=5e-3)
 
@@ -115,3 +116,20 @@ def test_a_model_that_does_not_split_is_refused_with_the_cause(family, settings,
     source = save_model(tmp_path / "source", family, **settings)
     with pytest.raises(semiopen.UnsupportedModelError, match=reason):
         semiopen.pack(source, tmp_path / "package", layers=2)
+
+
+@pytest.mark.system
+def test_an_audit_finds_that_only_the_true_layer_agrees_everywhere(source, tmp_path):
+    (tmp_path / "text.txt").write_text("\n".join(sentences(300, seed=1)))
+    sizes = {"queries": "2k", "length": 16, "eval_tokens": 256, "learning_rate": 1e-3}
+    report = semiopen.audit(
+        source,
+        tmp_path / "out",
+        layers=1,
+        attacks=["table", "sem", "donor"],
+        donor=shutil.copytree(source, tmp_path / "twin"),
+        data=tmp_path / "text.txt",
+        **sizes,
+    )
+    agreeing = {run.attack for run in report.runs if run.agreement > 0.98}
+    assert ({run.attack for run in report.runs}, agreeing) == ({"table", "sem", "donor"}, {"donor"})

@@ -1,6 +1,7 @@
 """The victim and its replicas: stock models, of which any span of layers can be run alone."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from semiopen.runtime.architecture.layer_output import token_shape
 from semiopen.runtime.architecture.skeleton import Skeleton
 from semiopen.runtime.architecture.spans import skipping
 from semiopen.runtime.architecture.stack import find_stack
@@ -30,7 +32,11 @@ class Network:
         self.model = model
         self.stack = find_stack(model)
         self.depth = len(self.stack.layers)
-        self.width: int = model.config.hidden_size
+
+    @functools.cached_property
+    def width(self) -> int:
+        """The number of values in a token's states, over all its residual streams."""
+        return math.prod(token_shape(self.model.config))
 
     def layer_path(self, index: int) -> str:
         return f"{self.stack.path}.{index}"

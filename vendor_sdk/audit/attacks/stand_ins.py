@@ -68,7 +68,7 @@ class StandIn:
         hidden = layer_input(args, kwargs)
         kwargs.pop("hidden_states", None)
         if index == 0 and added is not None:
-            hidden = hidden + added
+            hidden = hidden + added.reshape(hidden.shape)
         if index in self._skipped:
             if may_cache:  # Only so that its cache has the length by which masks are built.
                 forward(hidden, *args[1:], **kwargs)
@@ -77,4 +77,6 @@ class StandIn:
         if (gate := getattr(stack.layers[index], GATE, None)) is None:
             return output
         states = output[0] if isinstance(output, tuple | list) else output
-        return as_output(stack, hidden + _GATE_SCALE * gate * (states - hidden))
+        return as_output(
+            stack, hidden + _GATE_SCALE * gate.view(hidden.shape[2:]) * (states - hidden)
+        )

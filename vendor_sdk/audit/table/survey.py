@@ -152,8 +152,8 @@ class Survey:
         entries: list[torch.Tensor] = []
 
         def tap(depth: int, output: torch.Tensor) -> torch.Tensor:
-            weight = 1 / (output.square().mean(-1, keepdim=True) + 1e-8)
-            keep(depth, torch.cat([output - entries[0], weight], -1))
+            weight = 1 / (output.flatten(2).square().mean(-1, keepdim=True) + 1e-8)
+            keep(depth, torch.cat([(output - entries[0]).flatten(2), weight], -1))
             return output
 
         taps = {self.victim.layer_path(d - 1): functools.partial(tap, d) for d in depths}
