@@ -127,7 +127,7 @@ def test_an_audit_finds_that_only_the_true_layer_agrees_everywhere(source, tmp_p
         tmp_path / "out",
         layers=1,
         attacks=["table", "sem", "donor"],
-        donor=shutil.copytree(source, tmp_path / "twin"),
+        donors=shutil.copytree(source, tmp_path / "twin"),
         data=tmp_path / "text.txt",
         **sizes,
     )
