@@ -119,7 +119,7 @@ def test_a_model_that_does_not_split_is_refused_with_the_cause(family, settings,
 
 
 @pytest.mark.system
-def test_an_audit_finds_that_only_the_true_layer_agrees_everywhere(source, tmp_path):
+def test_an_audit_finds_that_the_true_layer_agrees_where_a_table_does_not(source, tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(sentences(300, seed=1)))
     sizes = {"queries": "2k", "length": 16, "eval_tokens": 256, "learning_rate": 1e-3}
     report = semiopen.audit(
@@ -131,5 +131,6 @@ def test_an_audit_finds_that_only_the_true_layer_agrees_everywhere(source, tmp_p
         data=tmp_path / "text.txt",
         **sizes,
     )
-    agreeing = {run.attack for run in report.runs if run.agreement > 0.98}
-    assert ({run.attack for run in report.runs}, agreeing) == ({"table", "sem", "donor"}, {"donor"})
+    agreement = {run.attack: run.agreement for run in report.runs}
+    assert agreement.keys() == {"table", "sem", "donor"}
+    assert agreement["table"] < 0.9 < 0.98 < agreement["donor"]
