@@ -23,6 +23,7 @@ from semiopen.vendor_sdk.compat.transformers import (
 from semiopen.vendor_sdk.sealing.onnx_experts import GroupedProducts
 from semiopen.vendor_sdk.sealing.onnx_layers import GraphLayer, has_attention
 from semiopen.vendor_sdk.sealing.onnx_scans import scanning
+from semiopen.vendor_sdk.sealing.onnx_weights import StoredWeights
 
 _RECURRENT_MASKS = ("linear_attention", "conv")
 
@@ -51,10 +52,10 @@ class _ComplexAsPairs(TorchFunctionMode):
 class Bottom(nn.Module):
     """A first pass, with no past, finds out which states there are. Later ones take them."""
 
-    def __init__(self, skeleton: Skeleton, names: list[str], layers: list[GraphLayer]) -> None:
+    def __init__(self, skeleton: Skeleton, stored: StoredWeights, layers: list[GraphLayer]) -> None:
         super().__init__()
         self._skeleton = skeleton  # No module, so the open layers' parameters are not traced.
-        self._names, self._layers = names, layers
+        self._stored, self._layers = stored, layers
         self._state_keys: list[tuple[int, StateKey]] = []
         self.counts_past = False  # Whether a layer asks how long the cache is.
         self.widest_routed = 0  # The most values that one token has in a product with experts.
@@ -71,7 +72,7 @@ class Bottom(nn.Module):
     ) -> tuple[torch.Tensor, list[torch.Tensor], list[torch.Tensor]]:
         """The hidden states, and what `past` and `states` become. `masks` has the graph's names."""
         stack, cache = self._skeleton.stack, self._cache(past, states)
-        named = dict(zip(self._names, weights, strict=True))
+        named = self._stored.as_loaded(weights)
         inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": self._mask(masks)}
         recurrent = sorted({index for index, _ in self._state_keys})
         # Below the layers, the length only makes masks and positions, and those are given.

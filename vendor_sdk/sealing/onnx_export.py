@@ -25,7 +25,7 @@ from semiopen.vendor_sdk.sealing.onnx_bottom import Bottom
 from semiopen.vendor_sdk.sealing.onnx_experts import spread_over_experts
 from semiopen.vendor_sdk.sealing.onnx_layers import graph_layers
 from semiopen.vendor_sdk.sealing.onnx_scans import fold_scans
-from semiopen.vendor_sdk.sealing.onnx_weights import find_weights, not_as_stored, refer_to_shard
+from semiopen.vendor_sdk.sealing.onnx_weights import StoredWeights, refer_to_shard
 
 _OPSET = 23  # The first with attention as one operator.
 _FREE = torch.export.Dim.DYNAMIC
@@ -38,10 +38,10 @@ def export_graph(
     """`entries` are the shard's tensors, by their names in it."""
     layers, skeleton = graph_layers(config, depth), Skeleton(config, torch.float32)
     run_experts_by(skeleton.model, "grouped_mm")
-    stored = find_weights(skeleton, entries)
-    bottom = Bottom(skeleton, list(stored), layers).eval()
+    stored = StoredWeights(skeleton, entries)
+    bottom = Bottom(skeleton, stored, layers).eval()
     # Pages that are never written take no memory.
-    weights = [torch.empty(skeleton.slots[name].shape) for name in stored]
+    weights = [torch.empty(tuple(shape)) for shape in stored.inputs.values()]
     layout = GraphLayout(
         vocabulary=config.vocab_size,
         width=config.hidden_size,
@@ -64,16 +64,10 @@ def export_graph(
         "counts_past": bottom.counts_past,
     }
     layout = layout.model_copy(update=found)
-    names = [entry if isinstance(entry, str) else f"{n}.stack" for n, entry in stored.items()]
-    model = _trace(bottom, layout, dict(zip(names, weights, strict=True)))
+    model = _trace(bottom, layout, dict(zip(stored.inputs, weights, strict=True)))
     graph = model.graph
-    spread_over_experts(graph, stored)
-    read = {name for node in graph.node for name in node.input}
-    for name, experts in zip(names, stored.values(), strict=True):
-        if name not in entries:
-            if name in read:  # By something other than a product with each expert.
-                raise not_as_stored(skeleton, experts[0][0])
-            graph.input.remove(next(value for value in graph.input if value.name == name))
+    spread_over_experts(graph, stored.by_name)
+    stored.drop_stacks(graph)
     used = refer_to_shard(graph, entries)
     _strip_notes(model)
     fold_scans(graph)

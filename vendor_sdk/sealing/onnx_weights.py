@@ -1,9 +1,12 @@
 """Where a graph finds each of the model's weights among the shard's entries."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
+import torch
 
 from semiopen.formats.errors import UnsupportedModelError
 from semiopen.formats.package.shard import STEM_PREFIX
@@ -21,33 +24,73 @@ _TYPES = {
     "F64": onnx.TensorProto.DOUBLE,
     "BF16": onnx.TensorProto.BFLOAT16,
 }
+_STACK = "stack:"
+# onnxruntime keeps what it rearranges in fp32, for which `pack` has only so much memory.
+_MOST_REARRANGED_BYTES = 64 << 20
 
 
-def find_weights(skeleton: Skeleton, entries: Mapping[str, TensorSpec]) -> dict[str, str | Experts]:
-    """By the model's name for each weight: its entry, or those that the loader would stack."""
-    found: dict[str, str | Experts] = {}
-    parts: dict[str, dict[str, list[str]]] = defaultdict(dict)
-    for entry, spec in entries.items():
-        name, pattern = skeleton.keys.rule(entry.removeprefix(STEM_PREFIX))
-        if name is None or spec.dtype not in _TYPES:
-            raise not_as_stored(skeleton, entry)
-        if pattern is None:
-            found[skeleton.model.all_tied_weights_keys.get(name, name)] = entry
-            continue
-        if name not in parts:
-            parts[name] = {p: [] for p in stacked_patterns(skeleton.keys.new_converter(pattern))}
-        if pattern not in parts[name] or len(spec.shape) != 2:
-            raise not_as_stored(skeleton, entry)
-        parts[name][pattern].append(entry)
-    for name, by_pattern in parts.items():
-        columns = map(in_loading_order, by_pattern.values())
-        found[name] = [list(expert) for expert in zip(*columns, strict=True)]
-    return found
+class StoredWeights:
+    """The entries of a shard, sorted by what the stock loader would do with each."""
 
+    def __init__(self, skeleton: Skeleton, entries: Mapping[str, TensorSpec]) -> None:
+        self._skeleton, self._entries = skeleton, entries
+        # By the model's name for each weight: its entry, or those that the loader would stack.
+        self.by_name: dict[str, str | Experts] = {}
+        self._rearranged: list[str] = []
+        parts: dict[str, dict[str, list[str]]] = defaultdict(dict)
+        for entry, spec in entries.items():
+            name, pattern = skeleton.keys.rule(entry.removeprefix(STEM_PREFIX))
+            if name is None or spec.dtype not in _TYPES:
+                raise self._refusal(entry)
+            if pattern is None:
+                self.by_name[skeleton.model.all_tied_weights_keys.get(name, name)] = entry
+                continue
+            if name not in parts:
+                patterns = stacked_patterns(skeleton.keys.new_converter(pattern))
+                parts[name] = {each: [] for each in patterns}
+            parts[name].get(pattern, self._rearranged).append(entry)
+        for name, by_pattern in parts.items():
+            if columns := list(map(in_loading_order, by_pattern.values())):
+                self.by_name[name] = [list(expert) for expert in zip(*columns, strict=True)]
+        if sum(entries[entry].nbytes for entry in self._rearranged) > _MOST_REARRANGED_BYTES:
+            raise self._refusal(self._rearranged[0])
 
-def not_as_stored(skeleton: Skeleton, entry: str) -> UnsupportedModelError:
-    reason = f"a graph could not use {entry} as it is stored"
-    return unsupported(skeleton.model.config.model_type, reason, WITHOUT_ONNX)
+    @property
+    def inputs(self) -> dict[str, Sequence[int]]:
+        """The shape of each of the trace's inputs: an entry, or a stack that stands for many."""
+        shapes: dict[str, Sequence[int]] = {
+            stored if isinstance(stored, str) else _STACK + name: self._skeleton.slots[name].shape
+            for name, stored in self.by_name.items()
+        }
+        return shapes | {entry: self._entries[entry].shape for entry in self._rearranged}
+
+    def as_loaded(self, inputs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The model's weights. The loader's own code rearranges them, and so is traced too."""
+        keys, model = self._skeleton.keys, self._skeleton.model
+        weights = dict(zip(self.by_name, inputs, strict=False))
+        given = dict(zip(self._rearranged, inputs[len(weights) :], strict=True))
+        converters: dict[Any, Any] = {}
+        for entry in in_loading_order(given):
+            source = entry.removeprefix(STEM_PREFIX)
+            name, pattern = keys.rule(source)
+            converter = converters.setdefault(name, keys.new_converter(str(pattern)))
+            converter.add_tensor(name, source, pattern, functools.partial(given.get, entry))
+        for name, converter in converters.items():
+            converted = converter.convert(name, model=model, config=model.config)
+            weights |= {n: t[0] if isinstance(t, list) else t for n, t in converted.items()}
+        return weights
+
+    def drop_stacks(self, graph: onnx.GraphProto) -> None:
+        """Only products with each expert may have read a stack, since the shard has none."""
+        read = {name for node in graph.node for name in node.input}
+        for value in [each for each in graph.input if each.name.startswith(_STACK)]:
+            if value.name in read:
+                raise self._refusal(self.by_name[value.name.removeprefix(_STACK)][0][0])
+            graph.input.remove(value)
+
+    def _refusal(self, entry: str) -> UnsupportedModelError:
+        reason = f"a graph could not use {entry} as it is stored"
+        return unsupported(self._skeleton.model.config.model_type, reason, WITHOUT_ONNX)
 
 
 def refer_to_shard(graph: onnx.GraphProto, entries: Mapping[str, TensorSpec]) -> list[str]:
