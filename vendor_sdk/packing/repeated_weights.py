@@ -25,7 +25,8 @@ def warn_of_twins(model: StreamedModel, depth: int) -> None:
     for layer in range(model.inventory.total_layers):
         for tensor in model.tensors_of([layer]):
             shape = tuple(tensor.spec.shape)
-            if len(shape) < 2 or math.prod(shape) < _LEAST_VALUES:
+            is_scale = "scale" in tensor.spec.name.rpartition(".")[2]  # A quantiser's.
+            if is_scale or len(shape) < 2 or math.prod(shape) < _LEAST_VALUES:
                 continue
             if layer < depth:
                 sealed[shape].append((layer, _sample(tensor)))
@@ -50,4 +51,7 @@ def _sample(tensor: TensorSource) -> torch.Tensor:
     data = np.empty(count * width, np.uint8).data
     tensor.read(data, (total - count) // 2 * width)
     values = view_as_tensor(tensor.spec.model_copy(update={"shape": [count]}), data).double()
+    # Mamba's decay rates start with one row repeated throughout every layer, which is no secret.
+    if (row := tensor.spec.shape[-1]) <= count // 4:
+        values = values[row:] - values[:-row]
     return torch.nn.functional.normalize(values - values.mean(), dim=0, eps=1e-6).float()

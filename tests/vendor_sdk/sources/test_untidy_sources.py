@@ -200,7 +200,7 @@ def test_zeros_and_twins_on_one_side_give_nothing_away(folder, pack, new_home):
     [
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"is_causal": False}, "not causal"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"] * 2, "num_key_value_heads": 2}, "conv"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantised by awq"),
     ],
 )
 def test_every_command_refuses_what_pack_refuses(tmp_path, monkeypatch, family, settings, cause):
@@ -212,6 +212,12 @@ def test_every_command_refuses_what_pack_refuses(tmp_path, monkeypatch, family, 
         assert "docs/" not in str(refusal.value)
     with pytest.raises(UnsupportedModelError, match=cause):
         semiopen.select(folder)
+
+
+def test_a_start_that_every_recurrent_layer_shares_is_no_twin(tmp_path):
+    source = save_model(tmp_path / "source", "mamba")
+    with warnings.catch_warnings(action="error", category=SemiOpenWarning):
+        assert semiopen.pack(source, tmp_path / "out", layers=1, name="mamba").layers == 1
 
 
 def test_a_name_that_cannot_be_one_is_refused_in_words(source, tmp_path):
