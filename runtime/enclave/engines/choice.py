@@ -34,6 +34,7 @@ def open_engine(unsealed: Mapping[str, PlainTensor], depth: int) -> Engine:
     # client often take turns on the same cores. Both are read when torch is imported.
     os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its advice is for those with a GPU.
     gc.disable()  # A quarter of the time to import them would go to collections that free nothing.
     try:
         from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
