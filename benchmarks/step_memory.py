@@ -66,7 +66,7 @@ def main() -> None:
     seal = Seal(manifest.package_id, manifest.seal_id, manifest.shard_header_sha256, key)
     unsealed = unseal(given.package / SHARD_FILE, seal, package.digests[SHARD_FILE])
     resources = Resources(open_engine(unsealed, manifest.sealed_layers))
-    resources.cache_bytes_per_token("float32")  # The first call also readies the weights.
+    resources.cache_bytes_per_row("float32", 1)  # The first call also readies the weights.
     print("| Call | Peak MiB | Estimate | Ratio | Seconds |\n|---|---|---|---|---|")
     for call in given.calls:
         measure(resources, call)

@@ -18,8 +18,9 @@ def chunk_numbers(attended: Bits, positions: Ints, sequences: Ints | None, size:
     Chunks are counted from the end of the leading padding, or by position in a packed call.
     """
     if sequences is not None and sequences.any():
-        chunks = positions // size
-        return (np.diff(chunks, prepend=0) != 0).cumsum(axis=1, dtype=np.int32) + sequences
+        starts = np.diff(positions // size, prepend=0) != 0
+        packed: Ints = starts.cumsum(axis=1, dtype=np.int32) + sequences
+        return packed
     leading = (attended.cumsum(axis=1) == 0).sum(axis=1, keepdims=True)
     numbers: Ints = (np.arange(attended.shape[1]) - leading) // size
     return numbers

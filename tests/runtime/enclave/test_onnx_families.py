@@ -35,6 +35,7 @@ _CASES = {
     "qwen3_5_moe_text": (2, 2, {"layer_types": ["linear_attention", _FULL] * 2}),
     "granitemoehybrid": (1, 2, {}),
     "falcon_h1": (1, 2, {}),
+    "olmo_hybrid": (1, 2, {"intermediate_size": 48}),  # The loader joins its convolution's parts.
 }
 
 
