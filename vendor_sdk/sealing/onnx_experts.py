@@ -78,7 +78,7 @@ class GroupedProducts(TorchFunctionMode):
 
 def spread_over_experts(graph: onnx.GraphProto, stacks: Mapping[str, str | Experts]) -> None:
     """`stacks` gives, by the model's name for each, its one entry or those of its experts."""
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     for node in graph.node:
         nodes += _products(graph, node, stacks) if node.op_type == _MARK else [node]
     del graph.node[:]

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
+from semiopen.runtime.architecture.layer_output import token_shape
 from semiopen.runtime.architecture.stack import rotary_depends_on_length, unsupported
 from semiopen.runtime.compat.transformers import layer_kinds
 from semiopen.vendor_sdk.sealing.onnx_extra import WITHOUT_ONNX
+from semiopen.vendor_sdk.streaming.streamed_model import refusing_failures
 
 # For each kind of layer: the name of its attention's mask, and whether it is recurrent.
 _KINDS = {
@@ -49,6 +51,11 @@ def graph_layers(config: PreTrainedConfig, depth: int) -> list[GraphLayer]:
         mask, is_recurrent = _KINDS[kind]
         states = options["number_of_states"] if is_recurrent else 0
         layers.append(GraphLayer(kind, mask, options.get("sliding_window"), states))
+    with refusing_failures(config, "it does not run up to its first layer"):
+        has_streams = token_shape(config) != (config.hidden_size,)
+    if has_streams:
+        reason = "its layers pass on several residual streams, and a graph gives only one"
+        raise unsupported(config.model_type, reason, WITHOUT_ONNX)
     return layers
 
 

@@ -192,6 +192,7 @@ def test_a_graph_that_forgets_its_state_is_refused(case, tmp_path, monkeypatch):
         ("llama", {"quantization_config": {"quant_method": "fp8"}}, "weights are quantised"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rotary scaling"),
         ("deepseek_v32", {}, "layer 0 is of kind indexed_attention"),
+        ("qwen4_text", {}, "several residual streams"),
     ],
 )
 def test_the_config_alone_rules_some_graphs_out(family, settings, reason):
