@@ -30,7 +30,7 @@ def warm_up(engines: Sequence[str]) -> None:
         source = Path(folder, "source")
         sealed.compare(source, stock.build("llama", source), "torch", layers=1)
     if "onnx" in engines:
-        importlib.import_module("semiopen.vendor_sdk.sealing.onnx_export")
+        importlib.import_module("semiopen.vendor_sdk.sealing.graph.export")
     gc.freeze()
 
 

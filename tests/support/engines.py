@@ -13,9 +13,9 @@ _graphs = {}
 @contextlib.contextmanager
 def remembering_graphs():
     """A graph holds no weights and takes seconds to export, so each is exported once."""
-    from semiopen.vendor_sdk.sealing import onnx_export
+    from semiopen.vendor_sdk.sealing.graph import export
 
-    real = onnx_export.export_graph
+    real = export.export_graph
 
     def remembered(config, entries, depth):
         key = (config.to_json_string(), repr(entries), depth)
@@ -23,7 +23,7 @@ def remembering_graphs():
             _graphs[key] = real(config, entries, depth)
         return _graphs[key]
 
-    with mock.patch.object(onnx_export, "export_graph", remembered):
+    with mock.patch.object(export, "export_graph", remembered):
         yield
 
 

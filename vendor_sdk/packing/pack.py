@@ -33,7 +33,7 @@ from semiopen.vendor_sdk.packing.repeated_weights import warn_of_twins
 from semiopen.vendor_sdk.packing.selecting import CheckedSelection, warn_of_base, warn_of_table
 from semiopen.vendor_sdk.sealing.bottom_layers import seal_bottom
 from semiopen.vendor_sdk.sealing.depths import needs_of
-from semiopen.vendor_sdk.sealing.onnx_extra import require_onnx
+from semiopen.vendor_sdk.sealing.graph.extra import require_onnx
 from semiopen.vendor_sdk.sources.finding import find_source
 from semiopen.vendor_sdk.sources.side_files import write_side_files
 from semiopen.vendor_sdk.streaming.inventory import digest_weights

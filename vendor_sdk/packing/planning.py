@@ -17,8 +17,8 @@ from semiopen.runtime.hub.options import Hub, HubOptions
 from semiopen.vendor_sdk.packing.selecting import warn_of_base
 from semiopen.vendor_sdk.sealing.bottom_layers import check_sealable
 from semiopen.vendor_sdk.sealing.depths import require_sealable
-from semiopen.vendor_sdk.sealing.onnx_extra import SMALL_SHARD_BYTES
-from semiopen.vendor_sdk.sealing.onnx_layers import graph_layers
+from semiopen.vendor_sdk.sealing.graph.extra import SMALL_SHARD_BYTES
+from semiopen.vendor_sdk.sealing.graph.layers import graph_layers
 from semiopen.vendor_sdk.sealing.parity import MAX_EXHAUSTIVE_PARAMETERS
 from semiopen.vendor_sdk.sources.checkpoint import SourceModel
 from semiopen.vendor_sdk.sources.extra_files import warn_of_left_out

@@ -22,7 +22,7 @@ from semiopen.formats.package.tensor_files import TensorSource, TensorSpec
 from semiopen.runtime.architecture.stack import unsupported
 from semiopen.vendor_sdk.jobs.progress import Progress
 from semiopen.vendor_sdk.sealing.depths import require_sealable
-from semiopen.vendor_sdk.sealing.onnx_extra import WITHOUT_ONNX
+from semiopen.vendor_sdk.sealing.graph.extra import WITHOUT_ONNX
 from semiopen.vendor_sdk.sealing.parity import check_split
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
 from semiopen.vendor_sdk.sources.failures import refusing_failures
@@ -49,7 +49,7 @@ def seal_bottom(
     authenticate(shard, sealed, sha256, entries)
     check_split(checkpoint, model.inventory.total_parameters, entries, depth)
     if onnx:
-        from semiopen.vendor_sdk.sealing.onnx_check import check_graph
+        from semiopen.vendor_sdk.sealing.graph.check import check_graph
 
         progress("Checking the graph against torch", 0, 1)
         with refusing_failures(checkpoint.config, "its ONNX graph does not run", WITHOUT_ONNX):
@@ -93,7 +93,7 @@ def _as_tensors(notes: dict[str, bytes]) -> list[TensorSource]:
 def _graph_entries(
     config: PreTrainedConfig, weights: list[TensorSource], depth: int
 ) -> dict[str, bytes]:
-    from semiopen.vendor_sdk.sealing.onnx_export import export_graph
+    from semiopen.vendor_sdk.sealing.graph.export import export_graph
 
     with refusing_failures(config, "it does not export to ONNX", WITHOUT_ONNX):
         graph, layout = export_graph(config, {each.spec.name: each.spec for each in weights}, depth)

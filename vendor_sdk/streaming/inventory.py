@@ -59,10 +59,12 @@ def take_inventory(checkpoint: Checkpoint, skeleton: Skeleton) -> Inventory:
     sources: dict[Part, list[str]] = {part: [] for part in (None, *range(len(stack.layers)))}
     dropped: list[str] = []
     is_quantised = quantisation_method(checkpoint.config) is not None
-    scaled = {name.rpartition(".")[0] for name in checkpoint.tensors if _SCALES.search(name)}
     for source in checkpoint.tensors:
         target = skeleton.keys.target(source)
         (dropped if target is None else sources[stack.layer_of(target)]).append(source)
+
+    scales = set(filter(_SCALES.search, checkpoint.tensors)) - set(dropped)
+    scaled = {name.rpartition(".")[0] for name in scales}
 
     def has_scales(name: str) -> bool:
         """transformers would take the values of a weight that lacks them as they are."""
@@ -73,7 +75,10 @@ def take_inventory(checkpoint: Checkpoint, skeleton: Skeleton) -> Inventory:
         target = str(skeleton.keys.target(name))
         is_narrow = spec.dtype not in ("F16", "BF16", "F32", "F64")
         if is_narrow and skeleton.slots[target].is_floating_point() and not has_scales(name):
-            reason = f"{name} is quantised to {spec.dtype}" + ", and has no scales" * is_quantised
+            reason = (
+                f"{name} is quantised to {spec.dtype}"
+                + ", with no scales that transformers reads" * is_quantised
+            )
             raise unsupported(checkpoint.config.model_type, reason, UNQUANTISE)
         return torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="meta")
 

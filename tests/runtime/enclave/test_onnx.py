@@ -20,7 +20,7 @@ from semiopen.runtime.client.calls import make_step
 from semiopen.runtime.enclave.engines import onnx_engine
 from semiopen.runtime.enclave.engines.interface import Call
 from semiopen.runtime.enclave.serving.session import Resources, Session
-from semiopen.vendor_sdk.sealing.late_widening import late_onnx_engine
+from semiopen.vendor_sdk.sealing.graph.late_widening import late_onnx_engine
 from support.engines import load_on, opened, pack_for
 from support.processes import wait_until
 from support.tiny import generated, prompts, save_model
@@ -79,7 +79,7 @@ print(json.dumps([np.frombuffer(output, "f4").tolist(), list(sys.modules)]))
 
 
 def test_packing_starts_no_telemetry(tmp_path):
-    run_in(tmp_path / "empty", "import semiopen.vendor_sdk.sealing.onnx_check")
+    run_in(tmp_path / "empty", "import semiopen.vendor_sdk.sealing.graph.check")
     assert not list(tmp_path.rglob(".onnxruntime"))  # Where it would keep its device id.
 
 

@@ -15,8 +15,8 @@ from semiopen.formats.package.onnx_layout import GRAPH_ENTRY, LAYOUT_ENTRY
 from semiopen.formats.wire.frames import Tokens
 from semiopen.runtime.enclave.engines import onnx_engine
 from semiopen.runtime.enclave.engines.interface import Call
-from semiopen.vendor_sdk.sealing.late_widening import late_onnx_engine
-from semiopen.vendor_sdk.sealing.onnx_layers import graph_layers
+from semiopen.vendor_sdk.sealing.graph.late_widening import late_onnx_engine
+from semiopen.vendor_sdk.sealing.graph.layers import graph_layers
 from support.engines import load_on, opened, pack_for
 from support.released_shapes import RELEASED
 from support.tiny import generated, left_padded, prompts, save_model

@@ -119,9 +119,11 @@ def test_a_fine_tune_is_saved_dequantised_and_loads_again(packed, tmp_path):
     assert not again(prompts()).logits.equal(packed[2](prompts()).logits)
 
 
-def test_weights_without_their_scales_are_refused(tmp_path):
+@pytest.mark.parametrize("other_name", ["2.mlp.up_proj.weight_scale", "2.elsewhere"])
+def test_weights_without_scales_that_the_loader_reads_are_refused(tmp_path, other_name):
     def losing_scales(name, weight):
-        return {k: v for k, v in as_fp8(name, weight).items() if "2.mlp.up_proj.weight_" not in k}
+        own_name = "2.mlp.up_proj.weight_scale_inv"
+        return {k.replace(own_name, other_name): v for k, v in as_fp8(name, weight).items()}
 
     source = save_quantised(tmp_path / "source", "llama", losing_scales, CASES["fp8"][2])
     with pytest.raises(semiopen.UnsupportedModelError, match=r"2\.mlp\.up_proj.*no scales"):

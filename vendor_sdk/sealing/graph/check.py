@@ -14,12 +14,13 @@ from semiopen.formats.package.shard import PlainTensor
 from semiopen.formats.package.tensor_files import TensorSource
 from semiopen.formats.wire.frames import Tokens
 from semiopen.runtime.architecture.stack import unsupported
+from semiopen.runtime.client.calls import make_step
 from semiopen.runtime.enclave.engines.interface import Call, Engine, State
 from semiopen.runtime.enclave.engines.onnx_engine import OnnxEngine
-from semiopen.vendor_sdk.sealing.late_widening import late_onnx_engine
-from semiopen.vendor_sdk.sealing.onnx_extra import SMALL_SHARD_BYTES, WITHOUT_ONNX
-from semiopen.vendor_sdk.sealing.onnx_layers import graph_layers
-from semiopen.vendor_sdk.sealing.onnx_reference import ReferenceEngine
+from semiopen.vendor_sdk.sealing.graph.extra import SMALL_SHARD_BYTES, WITHOUT_ONNX
+from semiopen.vendor_sdk.sealing.graph.late_widening import late_onnx_engine
+from semiopen.vendor_sdk.sealing.graph.layers import graph_layers
+from semiopen.vendor_sdk.sealing.graph.reference import ReferenceEngine
 
 _LENGTH = 9
 _LONG = 300  # More than the engine takes in one piece.
@@ -40,6 +41,10 @@ def check_graph(
     can_crop = not any(layer.states for layer in layers)
     is_small = sum(each.spec.nbytes for each in entries) <= SMALL_SHARD_BYTES
 
+    if not can_crop and _forgets_state(ReferenceEngine(entries, depth)):
+        cause = "its stock scan forgets the state when given several tokens, and a graph would not"
+        raise unsupported(config.model_type, cause, WITHOUT_ONNX)
+
     def fault(seed: int) -> str | None:
         probe = functools.partial(_probe, windows, min(_LONG, context - 2), can_crop, seed)
         expected = dict(probe(ReferenceEngine(entries, depth)))
@@ -52,6 +57,11 @@ def check_graph(
     # Rounding can tip a near tie between two experts. A true fault shows on other tokens too.
     if (reason := fault(0)) and (not _chooses_experts(entries) or fault(1)):
         raise unsupported(config.model_type, reason, WITHOUT_ONNX)
+
+
+def _forgets_state(engine: Engine) -> bool:
+    tokens = Tokens(np.zeros((1, 2), np.int32), None, None)
+    return not engine.can_split(make_step(tokens, "float32", None, True, [])[0], tokens)
 
 
 def _chooses_experts(entries: Sequence[TensorSource]) -> bool:

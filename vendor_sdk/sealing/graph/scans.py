@@ -18,7 +18,7 @@ from torch import nn
 
 from semiopen.runtime.architecture.stack import Stack, unsupported
 from semiopen.vendor_sdk.compat.transformers import recurrent_states, set_recurrent_states
-from semiopen.vendor_sdk.sealing.onnx_extra import WITHOUT_ONNX
+from semiopen.vendor_sdk.sealing.graph.extra import WITHOUT_ONNX
 
 _ENTER, _LEAVE = "EnterScan", "LeaveScan"
 

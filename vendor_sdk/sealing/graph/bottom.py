@@ -20,10 +20,10 @@ from semiopen.vendor_sdk.compat.transformers import (
     set_recurrent_states,
     unwindowed_cache_layer,
 )
-from semiopen.vendor_sdk.sealing.onnx_experts import GroupedProducts
-from semiopen.vendor_sdk.sealing.onnx_layers import GraphLayer, has_attention
-from semiopen.vendor_sdk.sealing.onnx_scans import scanning
-from semiopen.vendor_sdk.sealing.onnx_weights import StoredWeights
+from semiopen.vendor_sdk.sealing.graph.experts import GroupedProducts
+from semiopen.vendor_sdk.sealing.graph.layers import GraphLayer, has_attention
+from semiopen.vendor_sdk.sealing.graph.scans import scanning
+from semiopen.vendor_sdk.sealing.graph.weights import StoredWeights
 
 _RECURRENT_MASKS = ("linear_attention", "conv")
 

@@ -15,8 +15,8 @@ from semiopen.runtime.architecture.skeleton import Skeleton
 from semiopen.runtime.architecture.stack import unsupported
 from semiopen.runtime.compat.transformers import in_loading_order
 from semiopen.vendor_sdk.compat.transformers import stacked_patterns
-from semiopen.vendor_sdk.sealing.onnx_experts import Experts
-from semiopen.vendor_sdk.sealing.onnx_extra import WITHOUT_ONNX
+from semiopen.vendor_sdk.sealing.graph.experts import Experts
+from semiopen.vendor_sdk.sealing.graph.extra import WITHOUT_ONNX
 
 _TYPES = {
     "F32": onnx.TensorProto.FLOAT,

@@ -21,11 +21,11 @@ from semiopen.formats.package.tensor_files import TensorSpec
 from semiopen.runtime.architecture.skeleton import Skeleton
 from semiopen.runtime.compat.torch import shapes_only
 from semiopen.vendor_sdk.compat.transformers import run_experts_by, unrepeated_heads
-from semiopen.vendor_sdk.sealing.onnx_bottom import Bottom
-from semiopen.vendor_sdk.sealing.onnx_experts import spread_over_experts
-from semiopen.vendor_sdk.sealing.onnx_layers import graph_layers
-from semiopen.vendor_sdk.sealing.onnx_scans import fold_scans
-from semiopen.vendor_sdk.sealing.onnx_weights import StoredWeights, refer_to_shard
+from semiopen.vendor_sdk.sealing.graph.bottom import Bottom
+from semiopen.vendor_sdk.sealing.graph.experts import spread_over_experts
+from semiopen.vendor_sdk.sealing.graph.layers import graph_layers
+from semiopen.vendor_sdk.sealing.graph.scans import fold_scans
+from semiopen.vendor_sdk.sealing.graph.weights import StoredWeights, refer_to_shard
 
 _OPSET = 23  # The first with attention as one operator.
 _FREE = torch.export.Dim.DYNAMIC

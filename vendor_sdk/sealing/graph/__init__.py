@@ -1,0 +1,1 @@
+"""Exporting the sealed layers as an ONNX graph, and proving that it computes what they do."""
