@@ -19,6 +19,16 @@ class KeptState:
     layers: list[Any]
     shape: tuple[int, int]  # Rows, and tokens in each.
 
+    @classmethod
+    @torch.inference_mode()
+    def left_by(cls, slots: Sequence[Slot], cache: Cache, shape: tuple[int, int]) -> "KeptState":
+        """A window may be a view of a whole call's keys, which would be held but not counted."""
+        layers = cache.layers[: len(slots)]
+        for slot, layer in zip(slots, layers, strict=True):
+            if not slot.is_croppable:
+                vars(layer).update(_compact(vars(layer)))
+        return cls(slots, layers, shape)
+
     @property
     def nbytes(self) -> int:
         return sum(t.nbytes for t in tensors_in(list(map(vars, self.layers))) if t.ndim)
@@ -59,6 +69,12 @@ class KeptState:
                     own.cumulative_length = length
             copies.append(own)
         return copies
+
+
+def _compact(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.untyped_storage().nbytes() > value.nbytes:
+        return value.clone(memory_format=torch.contiguous_format)
+    return {k: _compact(v) for k, v in value.items()} if type(value) is dict else value
 
 
 def cache_for_pass(slots: Sequence[Slot], depth: int, past: KeptState | None) -> Cache:

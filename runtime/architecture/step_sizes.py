@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from transformers import PreTrainedConfig
 
 from semiopen.formats.wire.frames import DTYPE_BYTES, Step
+from semiopen.runtime.architecture.recurrence import Recurrence
 from semiopen.runtime.architecture.slots import Slot
 from semiopen.runtime.architecture.stack import causal_lm_class
 from semiopen.runtime.compat.transformers import attention_implementation, supports_sdpa
@@ -39,14 +40,15 @@ class StepSizes:
             _USUAL_SCAN_CHUNK, _largest(config, "chunk_size", "mamba_chunk_size")
         )
 
-    def row_bytes(self, step: Step, piece: int, recurrent_bytes: int) -> int:
-        """For one row of the batch, whose recurrent state has `recurrent_bytes`."""
+    def row_bytes(self, step: Step, piece: int, recurrence: Recurrence) -> int:
+        """For one row of the batch."""
         value_bytes = DTYPE_BYTES[step.dtype]
         activations = piece * (4 * self._widest * self._experts + 8 * self._width) * 4
         output = step.length * self._width * value_bytes * (piece < step.length)
-        scan = 6 * recurrent_bytes  # It is selected, copied and updated.
-        if recurrent_bytes and not (step.past and step.length == 1):
-            scan += (piece + -piece % self._scan_chunk) * _SCAN_COPIES * self._widest * 4
+        scan = 6 * recurrence.state_bytes  # It is selected, copied and updated.
+        if recurrence.state_bytes and not (step.past and step.length == 1):
+            by_width = self._scan_chunk * _SCAN_COPIES * self._widest * 4
+            scan += -(-piece // self._scan_chunk) * max(by_width, 5 * recurrence.chunk_bytes)
         return activations + output + scan + self._attention_bytes(step, piece)
 
     def _attention_bytes(self, step: Step, piece: int) -> int:
@@ -73,6 +75,9 @@ class StepSizes:
 def _heads(layer: PreTrainedConfig) -> tuple[int, int, int]:
     heads = layer.num_attention_heads
     width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    if getattr(layer, "kv_lora_rank", None):  # Latent attention expands to wider heads than that.
+        parts = ("qk_nope_head_dim", "qk_rope_head_dim")
+        width = max(width, sum(_largest(layer, part) for part in parts))
     return heads, getattr(layer, "num_key_value_heads", None) or heads, width
 
 

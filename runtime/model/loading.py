@@ -282,6 +282,11 @@ class SemiOpenModel:
         own = checked_derived_config(derived) if derived else vendors
         options = with_checked_config(own, options)
         head, may_resize = head or files.head, bool(options.get("ignore_mismatched_sizes"))
+        if store is not None and head == "question-answering":
+            raise SealedError(
+                "output_cache cannot be used with this head: its loss reads the states at padding.",
+                "Load it without output_cache.",
+            )
         options |= options_for_head(own, files.head, head, files.stored_stem)
         # The files hold no head of its own, so it is loaded tied and parted afterwards.
         unties = head == "causal-lm" and _is_tied(own) and not _is_tied(options["config"])

@@ -11,14 +11,16 @@ from transformers import PreTrainedConfig
 from semiopen.formats.errors import SealedError, SemiOpenError, SemiOpenWarning
 from semiopen.formats.package.derived import DerivedPackage, Head
 from semiopen.formats.package.signed import CONFIG_FILE
-from semiopen.runtime.architecture.stack import build_config
+from semiopen.runtime.architecture.heads import weightless
+from semiopen.runtime.architecture.stack import build_config, find_stack
 
 _OTHER_WEIGHTS = ("gguf_file", "key_mapping", "state_dict", "variant")
 _LOADER_OPTIONS = ("dtype", "torch_dtype", "quantization_config")
 _NEVER_SAVED = ("_name_or_path", "architectures", "auto_map", "distributed_config")
 _OF_OTHER_HEADS = ("problem_type", "token_classification_bias")
 _HARMLESS_SETTING = re.compile(
-    r"""_name_or_path | architectures | auto_map | dtype | use_cache | return_dict | output_.*
+    r"""_name_or_path | architectures | auto_map | dtype | use_cache | return_dict
+      | output_(attentions | hidden_states | router_logits | scores | logits | past)
       | .*_token_id | .*(dropout|pdrop).* | quantization_config | distributed_config
       | router_aux_loss_coef | id2label | label2id | transformers_version""",
     re.VERBOSE,
@@ -81,8 +83,8 @@ def derived_config(
     saved = json.loads(config.to_json_string(use_diff=False))
     # A causal model has no use for those, and the first release would refuse them.
     left_out = _NEVER_SAVED + (_OF_OTHER_HEADS if head == "causal-lm" else ())
-    for name, value in _changes(build_config(fields), config).items():
-        if not is_harmless(name, value):
+    for name, value in _changes(vendors := build_config(fields), config).items():
+        if _reaches_the_layers(vendors, name, value):
             message = f"The config's {name} is not saved: the enclave keeps the vendor's value."
             warnings.warn(message, SemiOpenWarning, stacklevel=4)
         elif name not in left_out:
@@ -103,9 +105,17 @@ def is_harmless(name: str, value: Any) -> bool:
     return is_untying or name in _OF_OTHER_HEADS or _HARMLESS_SETTING.fullmatch(name) is not None
 
 
+def _reaches_the_layers(config: PreTrainedConfig, name: str, value: Any) -> bool:
+    """A token's id is harmless, unless the layers take a copy as they are built."""
+    if not name.endswith("_token_id"):
+        return not is_harmless(name, value)
+    layers = find_stack(weightless(config, "causal-lm")).layers
+    return any(name in vars(module) for module in layers.modules())
+
+
 def _refuse_changes(before: PreTrainedConfig, after: PreTrainedConfig) -> None:
     for name, value in _changes(before, after).items():
-        if not is_harmless(name, value):
+        if _reaches_the_layers(before, name, value):
             raise config_is_sealed(name)
 
 

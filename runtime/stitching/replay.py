@@ -7,15 +7,20 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from semiopen.formats.errors import EnclaveError, SemiOpenWarning, StateGoneError
+from semiopen.formats.errors import EnclaveError, SealedError, SemiOpenWarning, StateGoneError
 from semiopen.formats.wire.frames import Bits, Dtype, Ints, Past, Tokens
 from semiopen.runtime.client.calls import Boundary
 from semiopen.runtime.stitching.handles import Handles, new_handles
 
+MOST_GUESSES = 32  # The rest of a longer call is a prompt, which should not be paid for twice.
 _MAX_REPLAYS = 3
 _REPLAY_WARNING = (
     "The enclave had lost a cache, so its tokens are sent, and counted, again. "
     "`semiopen enclave status` shows how often. If it recurs, raise the enclave's --cache-mib."
+)
+_CUT_WARNING = (
+    "The sealed layers' state cannot be cut back so far, so the cache's tokens are sent, and "
+    "counted, again."
 )
 
 
@@ -130,6 +135,8 @@ class History:
         base = History(self.package_id)
         base._calls, base._earlier = tuple(calls), tuple(states[:-1])
         base._state = states[-1] if states else None
+        if base._state is None and length > (0 if calls else MOST_GUESSES):
+            warnings.warn(_CUT_WARNING, SemiOpenWarning, stacklevel=1)
         for call in calls:
             base._attended = _all_bits(call, base._attended)
         base._handles = np.zeros(base._attended.shape, np.int64)  # Other rows are not continued.
@@ -140,6 +147,8 @@ class History:
         if whole.attended is not None:
             whole = replace(whole, attended=_all_bits(undone, base._attended))
         part = _in_rows(whole.between(0, length - undone.past_length), wanted)
+        if part.ids.shape[1] == 1 and part.attended is not None and not part.attended[:, -1].all():
+            raise SealedError("This cache cannot be cut back to end at a token of padding.")
         *_, cut = base.extend(boundary, rows, undone.past_length, part, undone.dtype, width)
         cut._handles = handles  # noqa: SLF001
         return cut, list(range(len(wanted)))

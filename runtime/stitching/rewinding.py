@@ -13,7 +13,7 @@ from semiopen.formats.wire.frames import Dtype, Tokens
 from semiopen.runtime.client.calls import Boundary
 from semiopen.runtime.compat.transformers import is_recurrent_slot
 from semiopen.runtime.stitching.handles import Handles
-from semiopen.runtime.stitching.replay import History
+from semiopen.runtime.stitching.replay import MOST_GUESSES, History
 
 
 def extend_uncroppable(
@@ -36,11 +36,9 @@ def extend_uncroppable(
     slot, keep_from = cache.layers[index], past_length
     if past_length and is_recurrent_slot(type(slot)):
         keep_from -= slot.conv_states[0].shape[-1] - 1  # It has a handle for each token recorded.
-    # The stock layers take these last tokens one by one too, to have the state after each.
     batch, length = tokens.ids.shape
-    first_alone = max(1, length - cache.get_recurrent_states_to_keep(index))
     outputs, handles = [], []
-    for start, end in itertools.pairwise([0, *range(first_alone, length + 1)]):
+    for start, end in itertools.pairwise([0, *_cuts(tokens, cache, index), length]):
         part = tokens.between(start, end)
         output, new, history = history.extend(
             boundary, rows, past_length + start, part, dtype, width, keep_from
@@ -49,3 +47,15 @@ def extend_uncroppable(
         handles.append(new)
         rows = list(range(batch))
     return bytearray(np.hstack(outputs).tobytes()), np.hstack(handles), history
+
+
+def _cuts(tokens: Tokens, cache: Any, index: int) -> range:
+    """The columns that begin a call of their own, so that the state before each can be kept."""
+    length, first = tokens.ids.shape[1], 1
+    if tokens.attended is not None and not (bits := tokens.attended[:, -length:].all(0)).all():
+        # A recurrence heeds no padding in a call of one token.
+        first = max(2, int(np.flatnonzero(~bits)[-1]) + 1)
+    if is_recurrent_slot(type(cache.layers[index])):
+        # The stock layers take these last tokens one by one too.
+        return range(max(first, length - cache.get_recurrent_states_to_keep(index)), length)
+    return range(max(first, length - MOST_GUESSES), length - MOST_GUESSES + 1)

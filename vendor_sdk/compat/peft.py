@@ -12,9 +12,14 @@ WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # In order of
 PASSIVE_SETTINGS = frozenset(
     {
         *("auto_mapping", "inference_mode", "peft_version", "runtime_config"),
-        *("bias", "lora_bias", "use_dora", "fan_in_fan_out", "ensure_weight_tying"),
-        *("exclude_modules", "layers_pattern", "layers_to_transform"),
-        *("lora_dropout", "megatron_config", "megatron_core", "qalora_group_size"),
+        *("bias", "lora_bias", "fan_in_fan_out", "ensure_weight_tying"),
+        *(
+            "layers_pattern",
+            "lora_dropout",
+            "megatron_config",
+            "megatron_core",
+            "qalora_group_size",
+        ),
         *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
         "merge_weights",  # Only in the earliest releases.
     }

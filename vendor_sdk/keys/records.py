@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 
 from pydantic import Field
 
-from semiopen.formats.documents import Base64, Count, Label, RandomId, Record, Sha256
+from semiopen.formats.documents import Base64, Count, Label, RandomId, Record, Sha256, since
 from semiopen.formats.errors import KeyStoreError
 from semiopen.formats.package.manifest import Audit
 from semiopen.formats.signing import Envelope
@@ -47,6 +47,13 @@ class SealRecord(Record):
     created: Count
     rekeyed_from: RandomId | None = None
     audit: Audit | None = None
+    base_sha256: Sha256 | None = since(2, None)  # Of the model into which an adapter was merged.
+
+    def is_kin(self, source_sha256: str, base_sha256: str | None) -> bool:
+        """Whether an adapter joins these weights to the others, so each gives the other away."""
+        if base_sha256 is None:
+            return self.base_sha256 == source_sha256
+        return base_sha256 in (self.source_sha256, self.base_sha256)
 
 
 class HolderRecord(Record):

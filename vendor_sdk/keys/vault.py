@@ -44,6 +44,7 @@ class VaultFile(Record):
 
 class _File(Document, VaultFile):
     FORMAT = "semiopen.keystore"
+    VERSION = 2
 
 
 class _BackupFile(_File):

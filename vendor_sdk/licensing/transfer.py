@@ -28,6 +28,7 @@ class _Accounts(Document):
 
 class _Export(Document):
     FORMAT = "semiopen.export"
+    VERSION = 2
 
     keys: VaultFile
     accounts: Envelope  # Signed by the root.

@@ -6,19 +6,21 @@ from dataclasses import dataclass
 
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
 from semiopen.vendor_sdk.keys.records import SealRecord
+from semiopen.vendor_sdk.streaming.inventory import digest_weights
+from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
 
 
 @dataclass(frozen=True)
 class Floor:
-    """The depth of the deepest earlier package of a name."""
+    """The depth of the deepest earlier package of a name, or that an adapter makes kin."""
 
     layers: int = 1
     package: str = ""
 
     @classmethod
-    def of(cls, name: str, seals: Iterable[SealRecord]) -> "Floor":
+    def of(cls, name: str, seals: Iterable[SealRecord], kin: Iterable[SealRecord] = ()) -> "Floor":
         namesakes = [seal for seal in seals if _is_named(seal, name)]
-        deepest = max(namesakes, key=lambda seal: seal.sealed_layers, default=None)
+        deepest = max([*namesakes, *kin], key=lambda seal: seal.sealed_layers, default=None)
         return cls() if deepest is None else cls(deepest.sealed_layers, _label(deepest))
 
     def require(self, layers: int) -> None:
@@ -39,8 +41,16 @@ class Floor:
         return max(layers, self.layers)
 
 
+def kin_of(model: StreamedModel, base: str | None, seals: Sequence[SealRecord]) -> list[SealRecord]:
+    """`base` is the digest of the model's base. Its own takes a pass, so is found only at need."""
+    own = ""
+    if base is None and any(seal.base_sha256 for seal in seals):
+        own = digest_weights(model.checkpoint, model.inventory).whole
+    return [seal for seal in seals if seal.is_kin(own, base)]
+
+
 def warn_of_exposure(new: SealRecord, seals: Iterable[SealRecord]) -> None:
-    """Layers are matched by their bytes under any name, and by position under the same one."""
+    """Layers are matched by their bytes under any name, and by position among versions and kin."""
     depth = new.sealed_layers
     for old in {seal.package_id: seal for seal in seals}.values():
         was_sealed = set(old.layer_sha256[: old.sealed_layers])
@@ -52,7 +62,7 @@ def warn_of_exposure(new: SealRecord, seals: Iterable[SealRecord]) -> None:
                 f"open in {_label(old)}, unless that package never left you."
             )
         earlier = [i for i in range(old.sealed_layers, depth) if i not in same]
-        if earlier and _is_named(old, new.name):
+        if earlier and (_is_named(old, new.name) or old.is_kin(new.source_sha256, new.base_sha256)):
             _warn(
                 f"This package seals {layer_words(earlier)}, of which an earlier version has "
                 f"already shipped open in {_label(old)}. `semiopen audit --donor` with that "

@@ -26,7 +26,7 @@ from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.keys.records import SealRecord
 from semiopen.vendor_sdk.packing.depth_choice import Audited, ChosenDepth, choose_depth, read_depth
 from semiopen.vendor_sdk.packing.home_notes import audited_recovery, note_table
-from semiopen.vendor_sdk.packing.lineage import Floor, warn_of_exposure
+from semiopen.vendor_sdk.packing.lineage import Floor, kin_of, warn_of_exposure
 from semiopen.vendor_sdk.packing.open_shards import Digests, write_open_shards
 from semiopen.vendor_sdk.packing.planning import make_plan, output_folder
 from semiopen.vendor_sdk.packing.repeated_weights import warn_of_twins
@@ -37,7 +37,7 @@ from semiopen.vendor_sdk.sealing.graph.extra import require_onnx
 from semiopen.vendor_sdk.sources.finding import find_source
 from semiopen.vendor_sdk.sources.side_files import write_side_files
 from semiopen.vendor_sdk.streaming.inventory import digest_weights
-from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
+from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel, base_sha256
 
 
 @dataclass(frozen=True)
@@ -179,6 +179,10 @@ def pack(
             checkpoint = stack.enter_context(found.open())
             model = StreamedModel(checkpoint, dtype=checkpoint.config.dtype or torch.float32)
             _warn_of_unused_tensors(model)
+            base_digest = base_sha256(checkpoint)
+            if not allow_fewer_layers:
+                floor = Floor.of(labels.name, earlier, kin_of(model, base_digest, earlier))
+                floor.require(plan.total_layers if layers is None else layers)
             depth = choose_depth(asked, checkpoint, folder, floor, hub, progress)
             warn_of_twins(model, depth.layers)
             if not for_audit.private_base:
@@ -191,6 +195,7 @@ def pack(
                 stem_digests = {name: written.tensors[name] for name in stem}
                 manifest = _describe(model, depth, labels, sealed, stem_digests, root, onnx)
                 record = _finish(model, manifest, written, staging, root)
+                record = record.model_copy(update={"base_sha256": base_digest})
                 warn_of_exposure(record, earlier)
                 keyring.add_seal(record, sealed.key)  # On disk before the package has its name.
     except OSError as error:

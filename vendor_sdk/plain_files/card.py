@@ -10,6 +10,7 @@ from urllib.parse import unquote
 from huggingface_hub import metadata_load, metadata_save
 
 import semiopen
+from semiopen.formats.arguments import as_list
 from semiopen.formats.errors import SemiOpenWarning
 from semiopen.formats.package.manifest import Manifest
 from semiopen.formats.text import decode_to_edit, encode_edited
@@ -99,14 +100,14 @@ def note_text_only(folder: Path, towers: Sequence[str]) -> None:
     _add_note(folder, note, {"pipeline_tag": "text-generation"})
 
 
-def note_merged(folder: Path) -> None:
+def note_merged(folder: Path, base_name: str) -> None:
     """PEFT's card calls the model an adapter, and may give a path on the vendor's machine."""
     path = folder / CARD_FILE
     with contextlib.suppress(Exception):  # A card is free text, and need not have valid metadata.
         metadata = dict(metadata_load(path) or {})
         if metadata.get("library_name") == "peft":
             metadata["library_name"] = "transformers"
-        if isinstance(base := metadata.get("base_model"), str) and not _REPO_ID.fullmatch(base):
+        if not all(_REPO_ID.fullmatch(each) for each in as_list(metadata.get("base_model", []))):
             del metadata["base_model"]
         metadata.pop("base_model_relation", None)
         if isinstance(tags := metadata.get("tags"), list):
@@ -114,6 +115,8 @@ def note_merged(folder: Path) -> None:
         if metadata:
             metadata_save(path, metadata)
     _add_note(folder, "The adapter is merged into the weights, so no base model is needed.", {})
+    if "/" in base_name.strip("/") and not _REPO_ID.fullmatch(base_name):
+        _write(folder, _read(folder).replace(base_name, Path(base_name).name))
 
 
 def _add_note(folder: Path, note: str, replaced: Mapping[str, str]) -> None:

@@ -18,6 +18,7 @@ from semiopen.formats.package.file_kinds import (
 from semiopen.formats.package.manifest import MANIFEST_FILE
 from semiopen.formats.package.signature import SIGNATURE_FILE
 from semiopen.formats.package.signed import STUB_FILE
+from semiopen.vendor_sdk.compat.peft import SETTINGS_FILE
 from semiopen.vendor_sdk.plain_files.card import CARD_FILE, linked_files
 from semiopen.vendor_sdk.plain_files.screening import (
     MAX_FILE_BYTES,
@@ -118,6 +119,8 @@ def _obstacle(location: Location, name: str) -> str | None:
         return "is a link to a folder"
     if may_be_weights(name):
         return "may hold weights"
+    if "/" in name and str(Path(name).with_name(SETTINGS_FILE)) in location.names:
+        return "is of a trainer's checkpoint, which names paths on the machine that made it"
     if not is_extra(name):
         return "would change what is loaded"
     if location.size(name) > MAX_FILE_BYTES:

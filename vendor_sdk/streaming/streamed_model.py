@@ -18,7 +18,7 @@ from semiopen.runtime.architecture.spans import as_output, intercepting, skippin
 from semiopen.runtime.architecture.stack import BoundaryReached, layer_input, unsupported
 from semiopen.vendor_sdk.sources.checkpoint import UNQUANTISE, Checkpoint
 from semiopen.vendor_sdk.sources.failures import refusing_failures
-from semiopen.vendor_sdk.streaming.inventory import Part, take_inventory
+from semiopen.vendor_sdk.streaming.inventory import Part, digest_weights, take_inventory
 
 
 @dataclass(frozen=True)
@@ -157,3 +157,9 @@ class StreamedModel:
         for pair in model.all_tied_weights_keys.items():
             used.update(twin for name, twin in (pair, pair[::-1]) if name in used - stored)
         return [source for source in self.inventory.sources[None] if keys.target(source) in used]
+
+
+def base_sha256(checkpoint: Checkpoint) -> str | None:
+    """If the source is an adapter: the digest by which a package of its base would be known."""
+    base = checkpoint.base
+    return base and digest_weights(base, StreamedModel(base).inventory).whole

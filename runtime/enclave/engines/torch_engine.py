@@ -1,11 +1,12 @@
 """Running the sealed layers with the stock model's own code."""
 
+import functools
 import gc
+import itertools
 import json
 import math
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -15,14 +16,14 @@ from semiopen.formats.errors import FormatError
 from semiopen.formats.package.shard import CONFIG_ENTRY, RESERVED_PREFIX, STEM_PREFIX
 from semiopen.formats.package.tensor_files import TensorSpec
 from semiopen.formats.wire.frames import MAX_LENGTH, Dtype, Step, Tokens
-from semiopen.runtime.architecture.kept_state import KeptState, cache_for_pass, tensors_in
+from semiopen.runtime.architecture.kept_state import KeptState, cache_for_pass
 from semiopen.runtime.architecture.layer_output import token_shape
+from semiopen.runtime.architecture.recurrence import Recurrence, try_recurrence
 from semiopen.runtime.architecture.skeleton import Skeleton, view_as_tensor
 from semiopen.runtime.architecture.slots import bottom_slots
 from semiopen.runtime.architecture.spans import run_to_stop, stop_above
 from semiopen.runtime.architecture.stack import build_config, rotary_depends_on_length
 from semiopen.runtime.architecture.step_sizes import StepSizes
-from semiopen.runtime.compat.transformers import is_recurrent_slot
 from semiopen.runtime.enclave.engines.interface import Call, Result, State, with_slack
 
 # Below this many multiplications a layer, waking a second thread costs more than it saves, and
@@ -38,14 +39,6 @@ class Entry(Protocol):
 
     @property
     def data(self) -> memoryview: ...
-
-
-@dataclass(frozen=True)
-class _Recurrence:
-    """What a few tokens showed of the sealed layers' convolutions and recurrences."""
-
-    row_bytes: int = 0
-    can_be_split: bool = True
 
 
 class TorchEngine:
@@ -76,14 +69,14 @@ class TorchEngine:
         in_layers = (t for name, t in self._weights.items() if STEM_PREFIX + name not in unsealed)
         self._layer_values = sum(math.prod(tensor.spec.shape) for tensor in in_layers) // depth
         self._most_threads = torch.get_num_threads() if sets_threads else None
-        self._recurrences: dict[Dtype, _Recurrence] = {}
+        self._recurrences: dict[Dtype, Recurrence] = {}
         self._computing = threading.Lock()  # `_recurrence` runs outside the scheduler's turns.
         self._skeletons: dict[str, Skeleton] = {}
         self.vocabulary: int = self._config.vocab_size
 
     def memory_needed(self, step: Step, piece: int) -> int:
-        recurrent_bytes = self._recurrence(step.dtype).row_bytes
-        return with_slack(step.batch * self._sizes.row_bytes(step, piece, recurrent_bytes))
+        recurrence = self._recurrence(step.dtype)
+        return with_slack(step.batch * self._sizes.row_bytes(step, piece, recurrence))
 
     def can_split(self, step: Step, tokens: Tokens) -> bool:
         # Pieces need a cache, and with one transformers does not keep packed sequences apart.
@@ -104,14 +97,14 @@ class TorchEngine:
         else:
             held = getattr(torch, dtype.partition("/")[0])
             hidden = torch.empty(batch, length, self.width, dtype=held)
-            for start in range(0, length, piece):
-                part = tokens.between(start, min(start + piece, length))
-                hidden[:, start : start + piece] = self._forward(part, dtype, cache)
+            # No piece is a single token, whose padding bit a recurrence would not be given.
+            for start, end in itertools.pairwise([*range(0, length - 1, piece), length]):
+                hidden[:, start:end] = self._forward(tokens.between(start, end), dtype, cache)
         output = hidden.view(torch.uint8).flatten().numpy().data
         if cache is None or not keep:
             return output, None
         shape = batch, length + (past.shape[1] if past else 0)
-        return output, KeptState(self._sealed, cache.layers[: len(self._sealed)], shape)
+        return output, KeptState.left_by(self._sealed, cache, shape)
 
     def run_together(self, calls: Sequence[Call]) -> list[Result]:
         return [self.run(call.tokens, call.dtype, call.past, keep=True) for call in calls]
@@ -122,28 +115,15 @@ class TorchEngine:
             self._skeletons.clear()
         gc.collect()
 
-    def _recurrence(self, dtype: Dtype) -> _Recurrence:
+    def _recurrence(self, dtype: Dtype) -> Recurrence:
         if not any(slot.is_recurrent for slot in self._sealed):
-            return _Recurrence()
+            return Recurrence()
         if dtype not in self._recurrences:
-            self._recurrences[dtype] = self._try_recurrence(dtype)
+            tokens = Tokens(np.zeros((1, 2), np.int32), None, None)
+            cache = cache_for_pass(self._slots, len(self._sealed), None)
+            run = functools.partial(self._forward, tokens, dtype, cache)
+            self._recurrences[dtype] = try_recurrence(run, cache)
         return self._recurrences[dtype]
-
-    def _try_recurrence(self, dtype: Dtype) -> _Recurrence:
-        """Some families' scans ignore the state when given several tokens, as NaN there shows."""
-        tokens = Tokens(np.zeros((1, 2), np.int32), None, None)
-        cache = cache_for_pass(self._slots, len(self._sealed), None)
-        self._forward(tokens, dtype, cache)
-        layers: list[Any] = [layer for layer in cache.layers if is_recurrent_slot(type(layer))]
-        convolutions = list(tensors_in([layer.conv_states for layer in layers]))
-        scans = list(tensors_in([layer.recurrent_states for layer in layers]))
-        with torch.inference_mode():
-            for state in scans:
-                state.fill_(torch.nan)
-        return _Recurrence(
-            sum(state.nbytes for state in convolutions + scans),
-            not scans or bool(self._forward(tokens, dtype, cache).isnan().any()),
-        )
 
     def _forward(self, tokens: Tokens, dtype: Dtype, cache: Any) -> torch.Tensor:
         held, _, lowered = dtype.partition("/")

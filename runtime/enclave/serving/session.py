@@ -67,6 +67,18 @@ class Resources:
         return state.nbytes if state else 0
 
 
+@contextmanager
+def _keeping_engine_errors_inside() -> Iterator[None]:
+    """The engine's own words could quote tokens or weights, so only the type leaves."""
+    try:
+        yield
+    except (IndexError, RuntimeError, ValueError, MemoryError) as error:
+        raise EnclaveError(
+            f"The sealed layers failed on this input ({type(error).__name__}).",
+            "Check that the text fits the model's context and the batch fits in memory.",
+        ) from None
+
+
 class Session:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
@@ -83,7 +95,8 @@ class Session:
         self._states.release(self, step.release)
         self._check_limits(step)
         tokens = self._checked_tokens(step, body)
-        piece = self._largest_piece(step, tokens)
+        with _keeping_engine_errors_inside():  # An engine may try its layers to size a call.
+            piece = self._largest_piece(step, tokens)
         row_bytes = step.length * self._engine.width * DTYPE_BYTES[step.dtype] + step.total_length
         with self._resources.in_hand.holding(step.batch * row_bytes):
             yield self._compute(step, tokens, piece)
@@ -94,7 +107,7 @@ class Session:
         def selected() -> State | None:
             return self._checked_past(step, past).select(past.rows, past.length) if past else None
 
-        try:
+        with _keeping_engine_errors_inside():
             # Every refusal comes before any token is spent.
             if past:
                 self._checked_past(step, past)
@@ -106,12 +119,6 @@ class Session:
             except StateGoneError:  # Evicted as the call waited, so nothing was computed.
                 meter.refund(step.batch * step.length)
                 raise
-        except (IndexError, RuntimeError, ValueError, MemoryError) as error:
-            # The engine's own words could quote tokens or weights, so only the type leaves.
-            raise EnclaveError(
-                f"The sealed layers failed on this input ({type(error).__name__}).",
-                "Check that the text fits the model's context and the batch fits in memory.",
-            ) from None
         return output, self._states.add(self, state, step.dtype, past) if state else None
 
     def close(self) -> None:

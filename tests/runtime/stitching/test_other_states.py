@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 import semiopen
 from semiopen.formats.wire.frames import Past, Tokens
+from semiopen.runtime.architecture.kept_state import tensors_in
 from semiopen.runtime.client.calls import make_step
 from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
 from support.engines import opened
@@ -180,6 +181,34 @@ def test_a_long_prompt_goes_in_pieces_only_where_that_is_exact(pair):
     assert is_exact == (pair.family != "mamba")
 
 
+def test_a_last_token_of_padding_stays_masked_in_pieces_and_while_recording(pair):
+    ids, mask = prompts(2, 18), torch.ones(2, 18, dtype=torch.long)
+    mask[0, 15:17] = 0
+    first = Tokens(ids[:, :17].int().numpy(), None, mask[:, :17].bool().numpy())
+    last = Tokens(ids[:, 17:].int().numpy(), None, mask.bool().numpy())
+    engine = TorchEngine(opened(pair.package), pair.depth)
+    states = [engine.run(first, "float32", None, True, piece)[1] for piece in (17, 16)]
+    whole, pieces = (bytearray(engine.run(last, "float32", s, False)[0]) for s in states)
+    assert_close(*(torch.frombuffer(each, dtype=torch.float32) for each in (whole, pieces)))
+
+    @torch.no_grad()
+    def recorded(model):
+        cache = DynamicCache(config=model.config)
+        cache.activate_past_recording(recurrent_states_to_keep=3)
+        model(ids[:, :17], attention_mask=mask[:, :17], cache=cache)
+        new_mask = mask[:, -1:] if pair.family == "mamba" else mask
+        return model(ids[:, 17:], attention_mask=new_mask, cache=cache).logits
+
+    assert_close(recorded(pair.stitched), recorded(pair.stock))
+
+
+def test_a_kept_state_holds_no_more_than_it_counts(pair):
+    engine = TorchEngine(opened(pair.package), pair.depth)
+    _, state = engine.run(Tokens(prompts(1, 200).int().numpy(), None, None), "float32", None, True)
+    held = [tensor for layer in state.layers for tensor in tensors_in(vars(layer)) if tensor.ndim]
+    assert 0 < sum(tensor.untyped_storage().nbytes() for tensor in held) <= state.nbytes
+
+
 def test_the_enclave_refuses_to_crop_a_recurrence(pair):
     boundary, tokens = pair.stitched._stitch.boundary, Tokens(prompts().int().numpy(), None, None)
     width = 32 * getattr(pair.stock.config, "hc_mult", 1)
@@ -201,3 +230,18 @@ def test_the_first_release_is_told_that_it_is_too_old(pair):
         2,
         [need, *["streams"] * (pair.family == "deepseek_v4")],
     )
+
+
+@pytest.mark.system
+def test_an_indexer_pays_twice_for_no_long_prompt_unless_it_warns(vendor_home, tmp_path):
+    pair = Pair("deepseek_v32 1", tmp_path)
+    cache = DynamicCache(config=pair.stock.config)
+    cache.activate_past_recording()
+    with torch.no_grad():
+        pair.stitched(prompts(1, 100), cache=cache)
+        cache.crop(-2)
+        pair.stitched(prompts(1, 1), cache=cache)
+        assert pair.tokens_used() == 100 + 30 + 1
+        cache.crop(-50)
+        with pytest.warns(semiopen.SemiOpenWarning, match="counted, again"):
+            pair.stitched(prompts(1, 1), cache=cache)

@@ -153,7 +153,7 @@ def adapter_copy(adapter, tmp_path):
         ({"r": "many"}, "bad r"),
         ({"rank_pattern": {"(": 2}}, "bad pattern"),
         ({"r": 8}, "at rank 8"),
-        ({"target_modules": ["q_proj"]}, "leave that module out"),
+        ({"target_modules": ["q_proj"]}, "leaves that module out"),
         ({"base_model_name_or_path": "/gone/base"}, "no folder /gone/base.*\n?.*--base"),
         ({"base_model_name_or_path": None}, "does not name its base"),
     ],

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 import semiopen
 from support.adapters import edit_json, save_adapter
 from support.processes import cli
-from support.tiny import VOCABULARY, generated, left_padded, make_tokenizer
+from support.tiny import VOCABULARY, generated, left_padded, make_tokenizer, save_model
 from support.victim import save_base_and_victim
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -104,3 +104,76 @@ def test_a_base_that_cannot_take_the_adapter_is_refused(tuned, package, tmp_path
     ):
         with pytest.raises(semiopen.SemiOpenError, match=reason):
             semiopen.plan_pack(source, tmp_path / "out", base=given)
+
+
+@pytest.fixture
+def kin(tmp_path):
+    base = save_model(tmp_path / "base")
+    for name, modules in (("one", ["q_proj"]), ("other", ["v_proj"])):
+        save_adapter(tmp_path / name, base, target_modules=modules)
+    return tmp_path
+
+
+@pytest.mark.parametrize(("first", "second"), [("base", "one"), ("one", "base"), ("one", "other")])
+def test_kin_do_not_ship_open_what_the_other_seals(kin, first, second):
+    semiopen.pack(kin / first, kin / "deep", layers=3)
+    with pytest.raises(semiopen.SemiOpenError, match=f"{first} 1 seals 3 layers"):
+        semiopen.pack(kin / second, kin / "shallow", layers=1)
+    semiopen.pack(save_model(kin / "stranger", seed=9), kin / "shallow", layers=1)
+
+
+def test_what_has_shipped_of_a_private_base_counts_as_known(kin):
+    semiopen.pack(kin / "base", kin / "shallow", layers=1)
+    options = {"layers": 3, "attacks": "table", "private_base": True, **SMALL}
+    report = semiopen.audit(kin / "one", kin / "audit", **options)
+    assert any("were packed at depth 1" in caveat for caveat in report.caveats)
+    with pytest.warns(semiopen.SemiOpenWarning, match="already shipped open in base 1"):
+        semiopen.pack(kin / "one", kin / "deep", layers=3)
+
+
+def test_a_backup_remembers_an_adapters_base(kin, monkeypatch):
+    semiopen.pack(kin / "one", kin / "deep", layers=3)
+    (kin / "passphrase").write_text("a long enough passphrase")
+    cli("keys", "backup", kin / "backup", "--passphrase-file", kin / "passphrase")
+    monkeypatch.setenv("SEMIOPEN_HOME", str(kin / "new-home"))
+    cli("keys", "restore", kin / "backup", "--passphrase-file", kin / "passphrase")
+    with pytest.raises(semiopen.SemiOpenError, match="seals 3 layers"):
+        semiopen.pack(kin / "base", kin / "out", layers=1, passphrase_file=kin / "passphrase")
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        ({"layers_to_transform": [0]}, "leaves that module out"),
+        ({"layers_to_transform": 0}, "leaves that module out"),
+        ({"exclude_modules": ["q_proj"]}, "leaves that module out"),
+        ({"use_dora": True}, "use_dora does not agree"),
+        ({"r": 10**400}, "bad pattern or number"),
+        ({"base_model_name_or_path": "b" * 300}, "base of .* cannot be used"),
+    ],
+)
+def test_a_config_that_does_not_fit_its_tensors_is_refused(kin, edit, reason):
+    edit_json(kin / "one/adapter_config.json", **edit)
+    with pytest.raises(semiopen.SemiOpenError, match=reason):
+        semiopen.plan_pack(kin / "one", kin / "out")
+
+
+def test_no_path_of_the_vendors_ships_in_a_card_or_a_checkpoint(kin):
+    shutil.copytree(kin / "other", kin / "one/checkpoint-1")
+    card = f"---\nbase_model:\n- {kin / 'base'}\n---\n# Caf\xe9\n\nTuned from {kin / 'base'}.\n"
+    (kin / "one/README.md").write_bytes(card.encode("cp1252"))
+    (kin / "one/notes.md").write_text("Notes.")
+    package = semiopen.pack(kin / "one", kin / "out", layers=1, include="*").output
+    files = [path for path in package.rglob("*") if path.is_file()]
+    assert package / "notes.md" in files
+    assert not [path for path in files if str(kin).encode() in path.read_bytes()]
+
+
+def test_trusting_an_adapter_runs_no_code_of_the_base_that_it_names(kin):
+    (kin / "base/words.py").write_text(f"open({str(kin / 'ran')!r}, 'w')")
+    own = {"tokenizer_class": "Words", "auto_map": {"AutoTokenizer": ["words.Words", None]}}
+    edit_json(kin / "base/tokenizer_config.json", **own)
+    (kin / "base/tokenizer.json").unlink()
+    with pytest.raises(semiopen.SemiOpenError, match="name it as --base"):
+        semiopen.plan_pack(kin / "one", kin / "out", trust_remote_code=True)
+    assert not (kin / "ran").exists()

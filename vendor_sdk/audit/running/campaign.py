@@ -60,8 +60,9 @@ class Campaign:
         place = deployments.from_spec(self.victim, spec, self.context.shipped_depth)
         if place.known_layers:
             self.context.warn(
-                f"These weights were packed at depth {place.known_layers[0]}, so the layers above "
-                "that count as known. If that package never left you, pass --ignore-packed."
+                "These weights, or some that differ by an adapter, were packed at depth "
+                f"{place.known_layers[0]}, so the layers above that count as known. If that "
+                "package never left you, pass --ignore-packed."
             )
         return place
 

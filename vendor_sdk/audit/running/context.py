@@ -35,7 +35,7 @@ from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
 from semiopen.vendor_sdk.sources.finding import find_source
 from semiopen.vendor_sdk.sources.location import split_revision
 from semiopen.vendor_sdk.streaming.inventory import digest_weights
-from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
+from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel, base_sha256
 
 _MAX_SAMPLED_TOKENS = 32_768
 _TUNING_TOKENS = 16_384
@@ -198,9 +198,16 @@ class AuditContext:
         return sampled
 
     def _shipped_depth(self) -> int | None:
-        """The least depth at which this home has packed these weights."""
-        seals = Home().keyring.catalog().seals.values()
-        depths = (seal.sealed_layers for seal in seals if seal.source_sha256 == self.source_sha256)
+        """The least depth at which this home has packed these weights, or nearly these.
+
+        A public base is tried as a donor. What has shipped of a private one counts as known.
+        """
+        base = None if self.settings.uses_base else base_sha256(self.victim.checkpoint)
+        depths = (
+            seal.sealed_layers
+            for seal in Home().keyring.catalog().seals.values()
+            if seal.source_sha256 == self.source_sha256 or seal.is_kin(self.source_sha256, base)
+        )
         return min(depths, default=None)
 
 

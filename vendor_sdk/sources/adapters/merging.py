@@ -21,6 +21,7 @@ from semiopen.vendor_sdk.sources.weight_files import Computed, read_tensor, same
 from semiopen.vendor_sdk.sources.wrappers import Wrapper
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
+_RESTORE_THE_CONFIG = "Restore the config that it was trained with."
 _CHECK_THE_BASE = "Give the model that it was trained on as --base."
 
 
@@ -201,8 +202,11 @@ class Merge:
         key = parameters[-1 - nesting] if parameters else name  # As the patterns know it.
         place = self._place(key if parameters else f"{name}.weight", some)
         if not (parameters or settings.targets_module(name) or place == self._head):
-            reason = f"it holds {some.spec.name}, but its target_modules leave that module out"
-            raise unmergeable(self._label, reason, "Restore the config that it was trained with.")
+            reason = f"it holds {some.spec.name}, but its config leaves that module out"
+            raise unmergeable(self._label, reason, _RESTORE_THE_CONFIG)
+        if ("magnitude" in found) != settings.use_dora:
+            reason = f"its use_dora does not agree with its tensors for {name}"
+            raise unmergeable(self._label, reason, _RESTORE_THE_CONFIG)
         shape = self._start(place).spec.shape
         if len(shape) == 3 and not parameters:
             raise unmergeable(self._label, f"{name} is a convolution")

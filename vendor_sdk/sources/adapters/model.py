@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from semiopen.formats.errors import SemiOpenWarning, SourceError
+from semiopen.formats.errors import SemiOpenError, SemiOpenWarning, SourceError
 from semiopen.formats.files import StrPath
 from semiopen.formats.package.signed import CONFIG_FILE
 from semiopen.runtime.architecture.stack import build_config
 from semiopen.runtime.hub.options import Hub
 from semiopen.vendor_sdk.compat.peft import SETTINGS_FILE, WEIGHT_FILES
-from semiopen.vendor_sdk.plain_files.card import note_text_only
+from semiopen.vendor_sdk.plain_files.card import note_merged, note_text_only
 from semiopen.vendor_sdk.sources import tokenizer_files
 from semiopen.vendor_sdk.sources.adapters import side_files
 from semiopen.vendor_sdk.sources.adapters.merging import Merge
@@ -107,7 +107,13 @@ def read_adapter(
         )
     with ExitStack() as stack:
         found = _locate_base(label, settings, hub, base)
-        model = stack.enter_context(read_model(found, trust_remote_code))
+        try:  # Trusting an adapter is not trusting whichever base its config names.
+            model = stack.enter_context(read_model(found, trust_remote_code and base is not None))
+        except SemiOpenError as error:
+            if base is None and "--trust-remote-code" in (error.hint or ""):
+                hint = "If you trust the base too, name it as --base, with --trust-remote-code."
+                raise SourceError(error.message, hint) from None
+            raise
         if model.config_fields.get("quantization_config"):
             reason = f"its base {found.label} is quantised, so the sum could not be stored"
             raise unmergeable(label, reason, "Give the unquantised model as --base.")
@@ -117,6 +123,7 @@ def read_adapter(
         else:
             shutil.copyfile(model.side_files / CONFIG_FILE, folder / CONFIG_FILE)
         side_files.gather(location, model.side_files, folder, trust_remote_code)
+        note_merged(folder, settings.base_model_name_or_path)
         if wrapper:
             with tokenizer_files.without_processor(location, folder):
                 write_config(folder, model.config_fields)
@@ -138,12 +145,16 @@ def _locate_base(label: str, settings: LoraSettings, hub: Hub, given: StrPath | 
     elif not name:
         raise SourceError(f"The adapter {label} does not name its base.", _GIVE_THE_BASE)
     else:
-        revision = None if is_folder(name) else settings.revision
+        revision = settings.revision
     try:
+        revision = None if given is None and is_folder(name) else revision
         found = locate(name, replace(hub, revision=revision))
     except SourceError as error:
         hint = " ".join(filter(None, [error.hint, _GIVE_THE_BASE * (given is None)]))
         raise SourceError(f"The base of {label} cannot be used. {error.message}", hint) from None
+    except OSError as error:
+        problem = f"The base of {label} cannot be used: {error.strerror}."
+        raise SourceError(problem, _GIVE_THE_BASE) from None
     if SETTINGS_FILE in found.names and not holds_a_model(found):
         raise SourceError(
             f"The base of {label}, {name}, is an adapter too.",

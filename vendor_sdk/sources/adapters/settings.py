@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, FiniteFloat, PositiveInt, ValidationError
 
+from semiopen.formats.arguments import as_list
 from semiopen.formats.errors import SourceError, UnsupportedModelError
 from semiopen.vendor_sdk.compat.peft import (
     PASSIVE_SETTINGS,
@@ -36,9 +37,12 @@ class LoraSettings(BaseModel, frozen=True):
     r: PositiveInt = 8
     lora_alpha: FiniteFloat = 8
     use_rslora: bool = False
+    use_dora: bool = False
     rank_pattern: dict[str, PositiveInt] = {}
     alpha_pattern: dict[str, FiniteFloat] = {}
     target_modules: list[str] | str = []
+    exclude_modules: list[str] | str = []
+    layers_to_transform: list[int] | int = []
     target_parameters: list[str] = []
     modules_to_save: list[str] = []
     trainable_token_indices: list[int] | dict[str, list[int]] = []
@@ -52,7 +56,20 @@ class LoraSettings(BaseModel, frozen=True):
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def targets_module(self, name: str) -> bool:
-        targets = self.target_modules
+        targets, excluded, layers = (
+            self.target_modules,
+            self.exclude_modules,
+            self.layers_to_transform,
+        )
+        if (
+            re.fullmatch(excluded, name)
+            if isinstance(excluded, str)
+            else _ends_with(name, excluded)
+        ):
+            return False
+        index = re.search(r"\.(\d+)\.", name)
+        if index and layers != [] and int(index[1]) not in as_list(layers):
+            return name in targets and not isinstance(targets, str)  # A full name is always taken.
         if isinstance(targets, str):
             return targets == "all-linear" or re.fullmatch(targets, name) is not None
         return not targets or _ends_with(name, targets)  # With none, peft chooses by the family.
@@ -95,8 +112,12 @@ def read_settings(fields: dict[str, Any], label: str) -> LoraSettings:
     # A setting that is unknown here may change what the tensors mean.
     for name in sorted(given.keys() - PASSIVE_SETTINGS - LoraSettings.model_fields.keys()):
         if given[name]:
-            reason = _REASONS.get(name, "semiopen does not merge that variant of LoRA")
-            raise unmergeable(label, f"it sets {name}, so {reason}")
+            if name in _REASONS:
+                raise unmergeable(label, f"it sets {name}, so {_REASONS[name]}")
+            hint = (
+                f"If that bears only on training, remove it from {SETTINGS_FILE}. {MERGE_YOURSELF}"
+            )
+            raise unmergeable(label, f"it sets {name}, which may be a variant of LoRA", hint)
     try:
         settings = LoraSettings.model_validate(given)
         settings.scale("")  # These compile the patterns.
@@ -106,8 +127,9 @@ def read_settings(fields: dict[str, Any], label: str) -> LoraSettings:
         raise SourceError(
             f"{SETTINGS_FILE} of {label} has a bad {fault['loc'][0]}: {fault['msg']}."
         ) from None
-    except re.error as error:
-        raise SourceError(f"{SETTINGS_FILE} of {label} has a bad pattern: {error}.") from None
+    except (re.error, OverflowError) as error:
+        problem = f"{SETTINGS_FILE} of {label} has a bad pattern or number: {error}."
+        raise SourceError(problem) from None
     return settings
 
 

@@ -15,7 +15,7 @@ from semiopen.formats.package.file_kinds import (
     is_tokenizer_file,
 )
 from semiopen.formats.package.signed import CONFIG_FILE, GENERATION_FILE
-from semiopen.vendor_sdk.plain_files.card import CARD_FILE, note_merged
+from semiopen.vendor_sdk.plain_files.card import CARD_FILE
 from semiopen.vendor_sdk.sources import tokenizer_files
 from semiopen.vendor_sdk.sources.location import Location, files_in
 from semiopen.vendor_sdk.sources.side_files import copy_files
@@ -44,7 +44,6 @@ def gather(adapter: Location, bases: Path, folder: Path, trust_remote_code: bool
     for name in filter(is_legal_text, inherited):
         if (folder / name).read_bytes() != (bases / name).read_bytes():
             shutil.copyfile(bases / name, folder / f"{_OF_THE_BASE}{name}")
-    note_merged(folder)
     if TOKENIZER_SETTINGS in own and has_tokenizer(folder):
         _warn_of_another_end(folder)
 
