@@ -162,4 +162,4 @@ class StreamedModel:
 def base_sha256(checkpoint: Checkpoint) -> str | None:
     """If the source is an adapter: the digest by which a package of its base would be known."""
     base = checkpoint.base
-    return base and digest_weights(base, StreamedModel(base).inventory).whole
+    return digest_weights(base, StreamedModel(base).inventory).whole if base else None

@@ -8,7 +8,7 @@ from semiopen.runtime.architecture.layer_output import token_shape
 from semiopen.runtime.architecture.stack import rotary_depends_on_length, unsupported
 from semiopen.runtime.compat.transformers import layer_kinds
 from semiopen.vendor_sdk.sealing.graph.extra import WITHOUT_ONNX
-from semiopen.vendor_sdk.streaming.streamed_model import refusing_failures
+from semiopen.vendor_sdk.sources.failures import refusing_failures
 
 # For each kind of layer: the name of its attention's mask, and whether it is recurrent.
 _KINDS = {
