@@ -103,9 +103,9 @@ def run(name: str, folder: Path) -> None:
         gib = measure(*pack)[1]
         print(f"{name}, {layers} layers: pack {gib:.2f} GiB of {planned['pack']:.2f}", flush=True)
         if layers == MODELS[name][2][0]:
-            gib = measure("-m", "semiopen", "select", source, "--max-samples", 2, "--epsilon", 0.5)[
-                1
-            ]
+            gib = measure(
+                "-m", "semiopen", "select", source, "--max-samples", 2, "--epsilon", 0.99
+            )[1]
             ours, theirs = (measure("-c", TOKENS, each)[2] for each in (package, source))
             print(
                 f"  select {gib:.2f} GiB of {planned['solid']:.2f}; stock tokens: {ours == theirs}"
