@@ -1,21 +1,21 @@
 """`pack` on random checkpoints as wide as today's: whether its memory grows with their depth.
 
-python benchmarks/todays_at_scale.py SCRATCH_FOLDER [NAME]...
+python benchmarks/todays_at_scale.py SCRATCH_FOLDER [--select] [NAME]...
 
-Each is packed with two numbers of layers. The shallower is then also given to `select`, and its
-package is held to the stock model's tokens. Needs 30 GB of disk, which it frees again.
+Each is packed with two numbers of layers. The shallower one's tokens are shown beside the stock
+model's, and --select also measures SOLID on it. Needs 30 GB of disk, which it frees again.
 """
 
+import argparse
 import json
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pack_at_scale import apart, measure
+from pack_at_scale import apart, measure, report
 
 # The model type, the settings that make its default config this size, and the depths to try.
 MODELS: dict[str, tuple[str, dict[str, Any], tuple[int, int]]] = {
@@ -35,6 +35,16 @@ MODELS: dict[str, tuple[str, dict[str, Any], tuple[int, int]]] = {
         (3, 9),
     ),
 }
+# Not by --dry-run, which would also prove the split, and so double the time.
+PLAN = """
+import pathlib, sys
+from semiopen.runtime.hub.options import Hub
+from semiopen.vendor_sdk.packing.planning import make_plan
+from semiopen.vendor_sdk.sources.finding import find_source
+with find_source(sys.argv[1], Hub()) as found:
+    plan = make_plan(found, pathlib.Path(sys.argv[2]), 1, ())
+print(plan.pack_memory_bytes / 2**30, plan.solid_memory_bytes / 2**30)
+"""
 TOKENS = """
 import sys, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True)
@@ -92,31 +102,37 @@ def stored(key: str, shape: Any, method: str | None) -> Iterator[tuple[str, Any]
         yield key, drawn(0.02) + ("norm" in key)
 
 
-def run(name: str, folder: Path) -> None:
+def run(name: str, folder: Path, selects: bool) -> None:
     source, package = folder / "source", folder / "package"
     for layers in MODELS[name][2]:
         os.environ["SEMIOPEN_HOME"] = str(folder / f"home-{layers}")
         apart(write, name, layers, source)
-        pack = ("-m", "semiopen", "pack", source, "-o", package, "--json", "--layers", 1)
-        plan = json.loads(measure(*pack, "--dry-run")[2])
-        planned = {step: plan[f"{step}_memory_bytes"] / 2**30 for step in ("pack", "solid")}
-        gib = measure(*pack)[1]
-        print(f"{name}, {layers} layers: pack {gib:.2f} GiB of {planned['pack']:.2f}", flush=True)
+        to_pack, to_select = map(float, measure("-c", PLAN, source, package)[2].split())
+        seconds, gib, _ = measure("-m", "semiopen", "pack", source, "-o", package, "--layers", 1)
+        report(f"{name}, {layers} layers: {seconds:.0f} s, {gib:.2f} GiB of {to_pack:.2f} planned")
         if layers == MODELS[name][2][0]:
-            gib = measure(
-                "-m", "semiopen", "select", source, "--max-samples", 2, "--epsilon", 0.99
-            )[1]
             ours, theirs = (measure("-c", TOKENS, each)[2] for each in (package, source))
-            print(
-                f"  select {gib:.2f} GiB of {planned['solid']:.2f}; stock tokens: {ours == theirs}"
-            )
+            report(f"{name}: the package gives {ours.strip()}, and stock {theirs.strip()}")
+            if selects:
+                options = ("--max-samples", 2, "--epsilon", 0.99)
+                gib = measure("-m", "semiopen", "select", source, *options)[1]
+                report(f"{name}, select: {gib:.2f} GiB of {to_select:.2f} planned")
         shutil.rmtree(source)
         shutil.rmtree(package)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("scratch")
+    parser.add_argument("--select", action="store_true")
+    parser.add_argument("names", nargs="*")
+    arguments = parser.parse_intermixed_args()
+    if not set(arguments.names) <= MODELS.keys():
+        parser.error(f"the names are {', '.join(MODELS)}")
+    for name in arguments.names or MODELS:
+        with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
+            run(name, Path(folder), arguments.select)
+
+
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= MODELS.keys():
-        sys.exit(f"{__doc__}\nThe names are {', '.join(MODELS)}.")
-    for each in sys.argv[2:] or MODELS:
-        with tempfile.TemporaryDirectory(dir=sys.argv[1]) as scratch:
-            run(each, Path(scratch))
+    main()
