@@ -1,9 +1,9 @@
 """`pack` on random checkpoints as wide as today's: whether its memory grows with their depth.
 
-python benchmarks/todays_at_scale.py SCRATCH_FOLDER [--select] [NAME]...
+python benchmarks/todays_at_scale.py SCRATCH_FOLDER [NAME]...
 
 Each is packed with two numbers of layers. The shallower one's tokens are shown beside the stock
-model's, and --select also measures SOLID on it. Needs 30 GB of disk, which it frees again.
+model's. Needs 30 GB of disk, which it frees again.
 """
 
 import argparse
@@ -43,7 +43,7 @@ from semiopen.vendor_sdk.packing.planning import make_plan
 from semiopen.vendor_sdk.sources.finding import find_source
 with find_source(sys.argv[1], Hub()) as found:
     plan = make_plan(found, pathlib.Path(sys.argv[2]), 1, ())
-print(plan.pack_memory_bytes / 2**30, plan.solid_memory_bytes / 2**30)
+print(plan.pack_memory_bytes / 2**30)
 """
 TOKENS = """
 import sys, torch, transformers
@@ -102,21 +102,17 @@ def stored(key: str, shape: Any, method: str | None) -> Iterator[tuple[str, Any]
         yield key, drawn(0.02) + ("norm" in key)
 
 
-def run(name: str, folder: Path, selects: bool) -> None:
+def run(name: str, folder: Path) -> None:
     source, package = folder / "source", folder / "package"
     for layers in MODELS[name][2]:
         os.environ["SEMIOPEN_HOME"] = str(folder / f"home-{layers}")
         apart(write, name, layers, source)
-        to_pack, to_select = map(float, measure("-c", PLAN, source, package)[2].split())
+        to_pack = float(measure("-c", PLAN, source, package)[2])
         seconds, gib, _ = measure("-m", "semiopen", "pack", source, "-o", package, "--layers", 1)
         report(f"{name}, {layers} layers: {seconds:.0f} s, {gib:.2f} GiB of {to_pack:.2f} planned")
         if layers == MODELS[name][2][0]:
             ours, theirs = (measure("-c", TOKENS, each)[2] for each in (package, source))
             report(f"{name}: the package gives {ours.strip()}, and stock {theirs.strip()}")
-            if selects:
-                options = ("--max-samples", 2, "--epsilon", 0.99)
-                gib = measure("-m", "semiopen", "select", source, *options)[1]
-                report(f"{name}, select: {gib:.2f} GiB of {to_select:.2f} planned")
         shutil.rmtree(source)
         shutil.rmtree(package)
 
@@ -124,14 +120,13 @@ def run(name: str, folder: Path, selects: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("scratch")
-    parser.add_argument("--select", action="store_true")
     parser.add_argument("names", nargs="*")
     arguments = parser.parse_intermixed_args()
     if not set(arguments.names) <= MODELS.keys():
         parser.error(f"the names are {', '.join(MODELS)}")
     for name in arguments.names or MODELS:
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-            run(name, Path(folder), arguments.select)
+            run(name, Path(folder))
 
 
 if __name__ == "__main__":
