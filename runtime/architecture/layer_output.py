@@ -15,6 +15,7 @@ from semiopen.runtime.architecture.stack import (
 )
 
 _PROBE_SHAPE = (1, 2)
+_shapes: dict[str, tuple[int, ...]] = {}
 _answers: dict[type, bool] = {}
 
 
@@ -48,6 +49,12 @@ def token_shape(config: PreTrainedConfig) -> tuple[int, ...]:
 
     Some lay their streams end to end, so even a width need not be the config's hidden size.
     """
+    if (key := config.to_json_string(use_diff=False)) not in _shapes:
+        _shapes[key] = _first_input_shape(config)
+    return _shapes[key]
+
+
+def _first_input_shape(config: PreTrainedConfig) -> tuple[int, ...]:
     stack = _weightless(config)
     stack.layers[0].register_forward_pre_hook(stop_at_boundary, with_kwargs=True)
     try:

@@ -64,8 +64,7 @@ def causal_lm_class(config: PreTrainedConfig) -> Any:
     )
     if is_encoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise unsupported(config.model_type, "it is encoder-only, or not a causal language model")
-    looks_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
-    if looks_ahead or getattr(config, "is_causal", True) is False:
+    if getattr(config, "is_causal", True) is False:
         raise unsupported(config.model_type, "its attention is not causal")
     if config.get_text_config() is not config:
         raise unsupported(

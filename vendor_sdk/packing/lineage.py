@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
 from semiopen.vendor_sdk.keys.records import SealRecord
-from semiopen.vendor_sdk.streaming.inventory import digest_weights
-from semiopen.vendor_sdk.streaming.streamed_model import StreamedModel
 
 
 @dataclass(frozen=True)
@@ -39,14 +37,6 @@ class Floor:
                 "this package does too. --allow-fewer-layers keeps SOLID's choice."
             )
         return max(layers, self.layers)
-
-
-def kin_of(model: StreamedModel, base: str | None, seals: Sequence[SealRecord]) -> list[SealRecord]:
-    """`base` is the digest of the model's base. Its own takes a pass, so is found only at need."""
-    own = ""
-    if base is None and any(seal.base_sha256 for seal in seals):
-        own = digest_weights(model.checkpoint, model.inventory).whole
-    return [seal for seal in seals if seal.is_kin(own, base)]
 
 
 def warn_of_exposure(new: SealRecord, seals: Iterable[SealRecord]) -> None:

@@ -26,7 +26,7 @@ from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.keys.records import SealRecord
 from semiopen.vendor_sdk.packing.depth_choice import Audited, ChosenDepth, choose_depth, read_depth
 from semiopen.vendor_sdk.packing.home_notes import audited_recovery, note_table
-from semiopen.vendor_sdk.packing.lineage import Floor, kin_of, warn_of_exposure
+from semiopen.vendor_sdk.packing.lineage import Floor, warn_of_exposure
 from semiopen.vendor_sdk.packing.open_shards import Digests, write_open_shards
 from semiopen.vendor_sdk.packing.planning import make_plan, output_folder
 from semiopen.vendor_sdk.packing.repeated_weights import warn_of_twins
@@ -181,7 +181,7 @@ def pack(
             _warn_of_unused_tensors(model)
             base_digest = base_sha256(checkpoint)
             if not allow_fewer_layers:
-                floor = Floor.of(labels.name, earlier, kin_of(model, base_digest, earlier))
+                floor = Floor.of(labels.name, earlier, _kin_of(model, base_digest, earlier))
                 floor.require(plan.total_layers if layers is None else layers)
             depth = choose_depth(asked, checkpoint, folder, floor, hub, progress)
             warn_of_twins(model, depth.layers)
@@ -213,6 +213,14 @@ def pack(
     signed_by = root.public.fingerprint
     result = PackResult(folder, manifest, signed_by, is_new, plan.left_out, depth.checked, known)
     return replace(result, towers=plan.towers, base=plan.base)
+
+
+def _kin_of(model: StreamedModel, base: str | None, seals: list[SealRecord]) -> list[SealRecord]:
+    """`base` is the digest of the model's base. Its own takes a pass, so is found only at need."""
+    own = ""
+    if base is None and any(seal.base_sha256 for seal in seals):
+        own = digest_weights(model.checkpoint, model.inventory).whole
+    return [seal for seal in seals if seal.is_kin(own, base)]
 
 
 def _warn_of_unused_tensors(model: StreamedModel) -> None:

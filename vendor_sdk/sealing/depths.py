@@ -11,9 +11,13 @@ from semiopen.runtime.architecture.stack import unsupported
 from semiopen.vendor_sdk.sources.failures import refusing_failures
 from semiopen.vendor_sdk.streaming.streamed_model import build_skeleton
 
+_LOOKS_AHEAD = "use_bidirectional_attention"
+
 
 def require_sealable(config: PreTrainedConfig, depth: int) -> None:
     build_skeleton(config, torch.float32, "cpu")
+    if hasattr(type(config), _LOOKS_AHEAD) and getattr(config, _LOOKS_AHEAD) in (True, "all"):
+        raise unsupported(config.model_type, "its attention is not causal")
     bottom_slots(config, config.num_hidden_layers)
     with refusing_failures(config, "it does not run a layer at a time"):
         token_shape(config)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from semiopen.formats.errors import UnsupportedModelError
+from semiopen.formats.errors import EnclaveError, UnsupportedModelError
 from semiopen.formats.package.tensor_files import TensorSource
 from semiopen.formats.wire.frames import Dtype, Past, Tokens
 from semiopen.runtime.architecture.kept_state import tensors_in
@@ -60,7 +60,7 @@ def check_split(
     dtype = config.dtype if is_large and config.dtype in _HALVES else torch.float32
     try:
         _check_split(StreamedModel(checkpoint, dtype=dtype), entries, depth, is_large)
-    except UnsupportedModelError as refusal:
+    except (UnsupportedModelError, EnclaveError) as refusal:
         try:
             with refusing_failures(config, _DOES_NOT_RUN):
                 refuse_if_more_crosses(StreamedModel(checkpoint, dtype=dtype), depth)

@@ -28,9 +28,10 @@ _SETTINGS = {
         "index_n_heads": 8,
     },
 }
-# One of each kind of state, with the number of layers sealed. The others take longer than they add.
-CASES = ["qwen3_5_text 4", "lfm2 2", "llama4_text 2"]
+# Each has the number of layers sealed. Those after the first run with the system tests, for time.
+CASES = ["qwen3_5_text 4"]
 MORE_CASES = [
+    *("lfm2 2", "llama4_text 2"),
     *("granitemoehybrid 2", "falcon_h1 2", "nemotron_h 3", "mamba 2", "mamba2 2"),
     *("gemma4_text 6", "gemma4_text/small 2", "deepseek_v32 2", "deepseek_v4 2"),
 ]

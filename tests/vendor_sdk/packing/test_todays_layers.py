@@ -24,8 +24,16 @@ from support.victim import sentences
 
 pytestmark = pytest.mark.slow
 
-CASES = ["qwen3_5_text", "gemma4_text/small"]
-MORE_CASES = ["granitemoehybrid", "lfm2", "llama4_text", "falcon_h1", "nemotron_h", "deepseek_v4"]
+CASES = ["gemma4_text/small"]
+MORE_CASES = [
+    "qwen3_5_text",
+    "granitemoehybrid",
+    "lfm2",
+    "llama4_text",
+    "falcon_h1",
+    "nemotron_h",
+    "deepseek_v4",
+]
 TEXTS = sentences(5, seed=0)
 
 

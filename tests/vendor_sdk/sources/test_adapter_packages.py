@@ -12,7 +12,7 @@ from support.processes import cli
 from support.tiny import VOCABULARY, generated, left_padded, make_tokenizer, save_model
 from support.victim import save_base_and_victim
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+pytestmark = [pytest.mark.system, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
 SMALL = {"length": 32, "eval_tokens": 256, "queries": "1k"}
 
