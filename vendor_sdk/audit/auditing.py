@@ -21,7 +21,6 @@ from semiopen.vendor_sdk.audit.settings import AuditOptions, AuditSettings
 from semiopen.vendor_sdk.audit.studies import paper_studies
 from semiopen.vendor_sdk.audit.studies.recommendation import deepest_useful, recommend, search
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
-from semiopen.vendor_sdk.sealing.depths import require_sealable
 from semiopen.vendor_sdk.sealing.opening import open_if_sealable
 from semiopen.vendor_sdk.solid.selection import checked_epsilon
 from semiopen.vendor_sdk.sources.finding import find_source
@@ -114,7 +113,6 @@ def audit(
             places = [campaign.deployment(1)]  # The search then goes on from there.
         for depth in filter(None, (place.depth for place in places)):
             checkpoint, context = campaign.victim.checkpoint, campaign.context
-            require_sealable(checkpoint.config, depth)
             if context.settings.uses_base and (caveat := exact_copy_warning(checkpoint, depth)):
                 context.warn(caveat)
         campaign.attack_each(places)

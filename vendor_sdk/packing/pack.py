@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -194,8 +194,7 @@ def pack(
                 root, is_new = keyring.signing_root(signer)
                 stem_digests = {name: written.tensors[name] for name in stem}
                 manifest = _describe(model, depth, labels, sealed, stem_digests, root, onnx)
-                record = _finish(model, manifest, written, staging, root)
-                record = record.model_copy(update={"base_sha256": base_digest})
+                record = _finish(model, manifest, written, staging, root, base_digest)
                 warn_of_exposure(record, earlier)
                 keyring.add_seal(record, sealed.key)  # On disk before the package has its name.
     except OSError as error:
@@ -210,9 +209,17 @@ def pack(
         is_first = all(seal.source_sha256 != record.source_sha256 for seal in earlier)
         advice = ["-o", f"{folder}-measured", *["--ignore-packed"] * is_first]
         warn_of_table(depth.checked, source, "discard this package and ", advice)
-    signed_by = root.public.fingerprint
-    result = PackResult(folder, manifest, signed_by, is_new, plan.left_out, depth.checked, known)
-    return replace(result, towers=plan.towers, base=plan.base)
+    return PackResult(
+        output=folder,
+        manifest=manifest,
+        signer=root.public.fingerprint,
+        signer_is_new=is_new,
+        left_out=plan.left_out,
+        selection=depth.checked,
+        known_recovery=known,
+        towers=plan.towers,
+        base=plan.base,
+    )
 
 
 def _kin_of(model: StreamedModel, base: str | None, seals: list[SealRecord]) -> list[SealRecord]:
@@ -280,7 +287,12 @@ def _write_open_layers(
 
 
 def _finish(
-    model: StreamedModel, manifest: Manifest, written: Digests, staging: Path, root: Signer
+    model: StreamedModel,
+    manifest: Manifest,
+    written: Digests,
+    staging: Path,
+    root: Signer,
+    base_digest: str | None,
 ) -> SealRecord:
     """Write and sign the rest of the package, and return the key store's record of it."""
     checkpoint, digests = model.checkpoint, written.files
@@ -304,4 +316,5 @@ def _finish(
         sealed_layers=manifest.sealed_layers,
         created=int(time.time()),
         audit=manifest.audit,
+        base_sha256=base_digest,
     )

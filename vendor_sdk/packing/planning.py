@@ -16,7 +16,7 @@ from semiopen.runtime.architecture.quantisation import quantisation_method
 from semiopen.runtime.hub.options import Hub, HubOptions
 from semiopen.vendor_sdk.packing.selecting import warn_of_base
 from semiopen.vendor_sdk.sealing.bottom_layers import check_sealable
-from semiopen.vendor_sdk.sealing.depths import require_sealable
+from semiopen.vendor_sdk.sealing.depths import require_depth, require_sealable
 from semiopen.vendor_sdk.sealing.graph.extra import SMALL_SHARD_BYTES
 from semiopen.vendor_sdk.sealing.graph.layers import graph_layers
 from semiopen.vendor_sdk.sealing.parity import MAX_EXHAUSTIVE_PARAMETERS
@@ -24,7 +24,6 @@ from semiopen.vendor_sdk.sources.checkpoint import SourceModel
 from semiopen.vendor_sdk.sources.extra_files import warn_of_left_out
 from semiopen.vendor_sdk.sources.finding import find_source
 from semiopen.vendor_sdk.streaming.inventory import count_parameters
-from semiopen.vendor_sdk.streaming.streamed_model import build_skeleton
 
 _LIBRARY_BYTES = 500 << 20  # torch and transformers, once imported.
 _ONNX_BYTES = 400 << 20  # The exporter, onnxruntime and the probes' activations.
@@ -116,13 +115,13 @@ def plan_pack(
 def make_plan(
     model: SourceModel, output: Path, layers: int, include: str | Sequence[str], onnx: bool = False
 ) -> PackPlan:
-    skeleton = build_skeleton(model.config, torch.float32, "cpu")
+    skeleton = require_sealable(model.config)
     counts, total_layers = count_parameters(skeleton), len(skeleton.stack.layers)
     if not 1 <= layers <= total_layers:
         raise SemiOpenError(
             f"The model has {total_layers} layers, so layers must be from 1 to {total_layers}."
         )
-    require_sealable(model.config, layers)
+    require_depth(model.config, layers)
     if onnx:
         graph_layers(model.config, layers)
     left_out = model.add_extras(as_list(include))

@@ -16,7 +16,6 @@ from semiopen.vendor_sdk.audit.table.quick_check import table_ratios
 from semiopen.vendor_sdk.home.audits import MOST
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.jobs.ranks import Ranks
-from semiopen.vendor_sdk.sealing.depths import require_sealable
 from semiopen.vendor_sdk.sealing.opening import open_if_sealable
 from semiopen.vendor_sdk.solid.selection import DEFAULT_EPSILON, SolidSettings, select_depth
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
@@ -89,7 +88,6 @@ def select(
     ):
         progress = progress if ranks.is_main else silent
         chosen = select_depth(checkpoint, settings, progress)
-        require_sealable(checkpoint.config, chosen.layers or 1)
         checked = with_table(chosen, checkpoint, settings, len(chosen.depths), progress)
         if chosen.layers:
             warn_of_table(checked, source)

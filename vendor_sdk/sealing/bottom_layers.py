@@ -21,7 +21,6 @@ from semiopen.formats.package.shard import (
 from semiopen.formats.package.tensor_files import TensorSource, TensorSpec
 from semiopen.runtime.architecture.stack import unsupported
 from semiopen.vendor_sdk.jobs.progress import Progress
-from semiopen.vendor_sdk.sealing.depths import require_sealable
 from semiopen.vendor_sdk.sealing.graph.extra import WITHOUT_ONNX
 from semiopen.vendor_sdk.sealing.parity import check_split
 from semiopen.vendor_sdk.sources.checkpoint import Checkpoint
@@ -58,8 +57,10 @@ def seal_bottom(
 
 
 def check_sealable(checkpoint: Checkpoint) -> None:
-    """Refuse a model that `pack` would refuse at any depth, by the same proof. Writes nothing."""
-    require_sealable(checkpoint.config, 1)
+    """Refuse a model that `pack` would refuse at any depth, by the same proof. Writes nothing.
+
+    Its config has passed `require_sealable`, which comes before any weights are fetched.
+    """
     model = StreamedModel(checkpoint, dtype=checkpoint.config.dtype or torch.float32)
     entries = _as_tensors(_config_entry(checkpoint)) + _bottom(model, 1)[1]
     check_split(checkpoint, model.inventory.total_parameters, entries, 1)

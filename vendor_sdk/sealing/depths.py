@@ -6,6 +6,7 @@ from transformers import PreTrainedConfig
 from semiopen.formats.package.manifest import Need
 from semiopen.runtime.architecture.layer_output import token_shape
 from semiopen.runtime.architecture.quantisation import quantisation_method
+from semiopen.runtime.architecture.skeleton import Skeleton
 from semiopen.runtime.architecture.slots import bottom_slots
 from semiopen.runtime.architecture.stack import unsupported
 from semiopen.vendor_sdk.sources.failures import refusing_failures
@@ -14,14 +15,16 @@ from semiopen.vendor_sdk.streaming.streamed_model import build_skeleton
 _LOOKS_AHEAD = "use_bidirectional_attention"
 
 
-def require_sealable(config: PreTrainedConfig, depth: int) -> None:
-    build_skeleton(config, torch.float32, "cpu")
+def require_sealable(config: PreTrainedConfig) -> Skeleton:
+    """Refuse a model that splits at no depth. Returns the weightless one that showed it."""
+    skeleton = build_skeleton(config, torch.float32, "cpu")
     if hasattr(type(config), _LOOKS_AHEAD) and getattr(config, _LOOKS_AHEAD) in (True, "all"):
         raise unsupported(config.model_type, "its attention is not causal")
     bottom_slots(config, config.num_hidden_layers)
     with refusing_failures(config, "it does not run a layer at a time"):
         token_shape(config)
-    require_depth(config, depth)
+    require_depth(config, 1)
+    return skeleton
 
 
 def require_depth(config: PreTrainedConfig, depth: int) -> None:

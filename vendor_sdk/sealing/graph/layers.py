@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from transformers import PreTrainedConfig
 
 from semiopen.runtime.architecture.layer_output import token_shape
+from semiopen.runtime.architecture.quantisation import quantisation_method
 from semiopen.runtime.architecture.stack import rotary_depends_on_length, unsupported
 from semiopen.runtime.compat.transformers import layer_kinds
 from semiopen.vendor_sdk.sealing.graph.extra import WITHOUT_ONNX
@@ -37,7 +38,7 @@ class GraphLayer:
 
 def graph_layers(config: PreTrainedConfig, depth: int) -> list[GraphLayer]:
     """The bottom `depth` layers. Refuses a model of which the config shows that it has no graph."""
-    if getattr(config, "quantization_config", None):
+    if quantisation_method(config):
         reason = "its weights are quantised, and an ONNX graph uses them as they are stored"
         raise unsupported(config.model_type, reason, WITHOUT_ONNX)
     if rotary_depends_on_length(config):
