@@ -32,7 +32,7 @@ def tuned(source, tmp_path_factory):
     return adapter, base, model.merge_and_unload()
 
 
-def test_an_adapter_packs_as_the_merged_model(tuned, vendor_home, tmp_path):
+def test_an_adapter_packs_as_the_merged_model(tuned, tmp_path):
     (adapter, base, expected), package = tuned, tmp_path / "out"
     run = cli("pack", adapter, "--layers", 2, "-o", package, "--json")
     assert json.loads(run.stdout)["base"] == str(base)
