@@ -8,13 +8,21 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-from semiopen.formats.errors import EnclaveError, LicenseError, SemiOpenError, SemiOpenWarning
+from semiopen.formats.errors import (
+    EnclaveError,
+    LicenseError,
+    SemiOpenError,
+    SemiOpenWarning,
+    StateGoneError,
+)
 from semiopen.formats.wire.frames import (
     DTYPE_BYTES,
     MAX_RELEASES,
     Dtype,
+    Ints,
     Past,
     Reply,
     Step,
@@ -37,6 +45,20 @@ class Boundary(Protocol):
 
     def release(self, state: str) -> None:
         """Let a state go. Called from finalizers, so it must never block."""
+
+
+@dataclass(frozen=True, repr=False)
+class Continuation:
+    """New tokens of one sequence, with no padding and at the positions that follow its past."""
+
+    ids: Ints  # [length]
+    past: Past | None  # Of a state with one row.
+
+
+@dataclass(frozen=True, repr=False)
+class Continued:
+    output: memoryview  # The bytes of [length, width].
+    state: str
 
 
 class Locator(Protocol):
@@ -123,6 +145,20 @@ class EnclaveClient:
         if len(output) != output_bytes or keep != (reply.state is not None):
             raise EnclaveError("The enclave's reply does not fit the call.")
         return output, reply.state
+
+    def continue_each(
+        self, sequences: Sequence[Continuation], dtype: Dtype, width: int
+    ) -> list[Continued | SemiOpenError]:
+        """A refusal of one sequence is returned in its place, and does not hold up the others."""
+        results: list[Continued | SemiOpenError] = []
+        for each in sequences:
+            tokens = Tokens(each.ids[None], None, None)
+            try:
+                output, state = self.step(tokens, dtype, width, each.past, keep=True)
+                results.append(Continued(memoryview(output), state or ""))
+            except StateGoneError as error:
+                results.append(error)
+        return results
 
     def release(self, state: str) -> None:
         self._released.append(state)
