@@ -5,11 +5,12 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PEERS := build/bench-peers
+VLLM := build/vllm
 
 # A worker for each core, with one thread each: OpenMP crawls when its threads must share cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test-fast test test-system docs lint bench setup
+.PHONY: demo test-fast test test-system docs lint bench setup vllm
 
 demo: setup
 	SEMIOPEN_HOME=build/demo/home $(BIN)/semiopen pack HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -22,7 +23,7 @@ test-fast: setup
 test: setup
 	$(PYTEST) -m "not system"
 
-test-system: setup
+test-system: setup vllm
 	$(PYTEST) -m system
 
 docs: setup
@@ -35,7 +36,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 # For some rows only, or with options: make bench ARGS="seal unseal --runs 9"
-bench: setup $(PEERS)/.ready
+bench: setup vllm $(PEERS)/.ready
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 setup: $(VENV)/.ready
@@ -51,4 +52,15 @@ $(VENV)/.ready: pyproject.toml requirements-dev.txt requirements-docs.txt
 $(PEERS)/.ready: requirements-bench.txt | setup
 	rm -rf $(PEERS)
 	$(BIN)/pip install --quiet --no-deps --target $(PEERS) --requirement requirements-bench.txt
+	touch $@
+
+vllm: $(VLLM)/.ready
+
+# Apart from the main environment, whose pins vLLM's do not allow.
+$(VLLM)/.ready: pyproject.toml requirements-vllm.txt tools/build_vllm.py
+	rm -rf $(VLLM)
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --quiet --no-compile torch==2.13.0
+	$(VLLM)/bin/pip install --quiet --no-compile --requirement requirements-vllm.txt --editable '.[onnx]'
+	$(VLLM)/bin/python tools/build_vllm.py
 	touch $@
