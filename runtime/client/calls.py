@@ -1,5 +1,6 @@
 """Calls to an enclave from any thread or fork, across lost connections."""
 
+import contextlib
 import math
 import os
 import threading
@@ -25,11 +26,13 @@ from semiopen.formats.wire.frames import (
     Ints,
     Past,
     Reply,
+    Status,
     Step,
     Tokens,
     encode_tokens,
 )
 from semiopen.runtime.client.connection import Connection, Endpoint
+from semiopen.runtime.process.sockets import hang_up
 
 _RETRY_SECONDS = 0.25
 _MAX_DROPS = 3
@@ -66,6 +69,9 @@ class Locator(Protocol):
 
     def endpoints(self) -> list[Endpoint]: ...
 
+    def each(self) -> "Sequence[Locator]":
+        """A locator for each of the enclaves that this one tries in turn."""
+
     def stop(self) -> None:
         """End any enclave of this object's own. `endpoints` would start another."""
 
@@ -87,38 +93,54 @@ def make_step(
     return step, encode_tokens(tokens.ids, tokens.positions, tokens.attended)
 
 
-class _Unreachable(EnclaveError):
-    pass
+class UnreachableError(EnclaveError):
+    """Nothing answers, as during a restart."""
 
 
-def connect_to_first(endpoints: Sequence[Endpoint]) -> Connection:
+class _Line(Connection):
+    """A connection that another thread can check on and break."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self.endpoint = endpoint
+        self.broken_for: SemiOpenError | None = None
+
+    def interrupt(self, reason: SemiOpenError) -> None:
+        self.broken_for = reason
+        hang_up(self._socket)
+
+
+def connect_to_first(endpoints: Sequence[Endpoint]) -> _Line:
     """Try each in order. A refusal is reported in preference to silence from the others."""
     refusals, silences = [], []
     for endpoint in endpoints:
         try:
-            return Connection(endpoint)
+            return _Line(endpoint)
         except SemiOpenError as error:
             refusals.append(error)
         except OSError as error:
             silences.append(f"{endpoint.address} ({error.strerror or error})")
     if refusals:
         raise refusals[0]
-    raise _Unreachable(
+    raise UnreachableError(
         f"The enclave cannot be reached at {', '.join(silences)}.",
         "Check that it is running. It stops when its lease ends.",
     )
 
 
 class EnclaveClient:
-    def __init__(self, locator: Locator) -> None:
+    def __init__(self, locator: Locator, *, waits: bool = True) -> None:
+        """If it `waits`, a call outlasts a restart of the enclave."""
         self.locator = locator
+        self.connection_count = 0
+        self._waits = waits
         self._notices: dict[str, str] = {}
         self._reset()
         _clients.add(self)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._connection: Connection | None = None
+        self._connection: _Line | None = None
         self._released: deque[str] = deque()
 
     def connect(self) -> None:
@@ -163,29 +185,61 @@ class EnclaveClient:
     def release(self, state: str) -> None:
         self._released.append(state)
 
+    def status(self) -> Status:
+        """Asked on another connection, so that it waits for no step."""
+        try:
+            with contextlib.closing(connect_to_first(self.locator.endpoints())) as connection:
+                status = connection.welcome.status
+        except UnreachableError as error:
+            self._blame_any_lease(error)
+            raise
+        if status is None:
+            raise EnclaveError("The enclave sent no status.")
+        self._warn_of(status.notices)
+        return status
+
+    def check_on_connection(self) -> None:
+        """From another thread. Raises if the enclave that has the step in hand is silent."""
+        if (connection := self._connection) is not None:
+            try:
+                connect_to_first([connection.endpoint]).close()
+            except SemiOpenError as error:  # A refusal is a sign of life.
+                if isinstance(error, UnreachableError):
+                    raise
+
+    def interrupt(self, reason: SemiOpenError) -> None:
+        """From another thread. The step that is waiting for its reply raises `reason`."""
+        if (connection := self._connection) is not None:
+            connection.interrupt(reason)
+
     def _send(self, step: Step, body: bytes, output_bytes: int) -> tuple[Reply, bytearray]:
         give_up, drops = math.inf, 0
         while True:
             try:
                 return self._connected().step(step, body, output_bytes)
             except BaseException as error:
+                broken_for = self._connection.broken_for if self._connection else None
                 # After Ctrl-C too: the unread reply would be taken for the next one's.
                 self._disconnect()
-                if not isinstance(error, OSError | _Unreachable):
+                if not isinstance(error, OSError | UnreachableError):
                     raise
+                if broken_for is not None:
+                    raise broken_for from None
                 drops += isinstance(error, OSError)
                 if drops > _MAX_DROPS:  # Each try may be counted against the licence.
                     raise EnclaveError("The enclave keeps dropping this call.") from error
                 give_up = min(give_up, time.monotonic() + self.locator.reconnect_seconds)
-                if isinstance(error, _Unreachable):
-                    if "lease_time" in self._notices:
-                        raise LicenseError(
-                            "The enclave has gone, after warning that its lease was ending.",
-                            f"It said: {self._notices['lease_time']}",
-                        ) from error
-                    if time.monotonic() > give_up:
+                if isinstance(error, UnreachableError):
+                    self._blame_any_lease(error)
+                    if not self._waits or time.monotonic() > give_up:
                         raise
                     time.sleep(_RETRY_SECONDS)
+
+    def _blame_any_lease(self, error: UnreachableError) -> None:
+        if said := self._notices.get("lease_time"):
+            raise LicenseError(
+                "The enclave has gone, after warning that its lease was ending.", f"It said: {said}"
+            ) from error
 
     def _warn_of(self, notices: dict[str, str]) -> None:
         """Once for each kind, and again only if it has cleared in between."""
@@ -193,9 +247,10 @@ class EnclaveClient:
         for kind in notices.keys() - before.keys():
             warnings.warn(notices[kind], SemiOpenWarning, stacklevel=1)
 
-    def _connected(self) -> Connection:
+    def _connected(self) -> _Line:
         if self._connection is None:
             self._connection = connect_to_first(self.locator.endpoints())
+            self.connection_count += 1
             self._close = weakref.finalize(self, self._connection.close)
             self._warn_of(self._connection.welcome.notices)
         return self._connection

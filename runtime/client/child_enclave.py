@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import weakref
 from pathlib import Path
 from typing import IO, cast
@@ -37,18 +38,23 @@ class ChildEnclave:
             manifest.root, manifest.package_id, manifest.seal_id, license_id, SIMULATED
         )
         self._owner = os.getpid()
+        self._lock = threading.Lock()  # Several clients may look for it at once.
         self._environment = {**os.environ, "SEMIOPEN_HOME": str(home_folder())}
         self._start()
 
     def endpoints(self) -> list[Endpoint]:
         """Where the child listens, once it is ready. A child that has died is replaced."""
         if os.getpid() == self._owner:
-            if self._reported and self.process.poll() is not None:
-                self._stop()
-                self._start()
-            if not self._reported:
-                self._await_report()
+            with self._lock:
+                if self._reported and self.process.poll() is not None:
+                    self._stop()
+                    self._start()
+                if not self._reported:
+                    self._await_report()
         return [self._endpoint]
+
+    def each(self) -> list["ChildEnclave"]:
+        return [self]
 
     def _start(self) -> None:
         short_enough = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES

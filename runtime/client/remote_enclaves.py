@@ -1,6 +1,7 @@
 """Enclaves that `semiopen enclave serve` runs, found through their connection files."""
 
 import contextlib
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -46,6 +47,12 @@ class RemoteEnclaves:
                 if current[0].expected.tee != SIMULATED or known.expected.tee == SIMULATED:
                     self._known[path] = current
         return [endpoint for endpoints in self._known.values() for endpoint in endpoints]
+
+    def each(self) -> list["RemoteEnclaves"]:
+        singles = [copy.copy(self) for _ in self._known]
+        for single, (path, known) in zip(singles, self._known.items(), strict=True):
+            single._known = {path: known}  # noqa: SLF001
+        return singles
 
     def stop(self) -> None:
         """They belong to whoever started them."""
