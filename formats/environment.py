@@ -16,6 +16,8 @@ VARIABLES = {
     "else saved, as `allow_derived=True` does.",
     "SEMIOPEN_ALLOW_OTHER_PACKAGE": "The value `1`, `true` or `yes` accepts an adapter or "
     "checkpoint that was tuned on another package, as `allow_other_package=True` does.",
+    "SEMIOPEN_ALLOW_UNTESTED_VLLM": "The value `1`, `true` or `yes` lets a release of vLLM that "
+    "semiopen is not tested with serve a package. Its answers may then be wrong.",
     "SEMIOPEN_ENGINE": "An enclave computes with this engine, `onnx` or `torch`. By default it "
     "takes `onnx` if the package has a graph and onnxruntime is installed.",
 }

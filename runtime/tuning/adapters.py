@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from semiopen.formats.errors import SealedError
-from semiopen.runtime.architecture.stack import find_stack
+from semiopen.runtime.architecture.stack import Stack, find_stack
 from semiopen.runtime.tuning.provenance import Provenance
 
 _NAMING_SETTINGS = ("target_modules", "target_parameters", "modules_to_save")
@@ -31,24 +31,13 @@ def _saved_config(source: str, peft_options: dict[str, Any]) -> Any:
         raise
 
 
-class AdapterGuard:
-    def __init__(self, model: Any, provenance: Provenance) -> None:
-        stack, depth = find_stack(model), provenance.package.sealed_layers
+class AdapterRules:
+    def __init__(self, stack: Stack, provenance: Provenance) -> None:
+        depth = provenance.package.sealed_layers
         indexes = "|".join(map(str, range(depth)))
         self.sealed_name = re.compile(rf"(^|\.){stack.path.rpartition('.')[2]}\.({indexes})(\.|$)")
         self._open_layers = range(depth, len(stack.layers))
-        # PEFT's own dict, to which it adds later adapters without telling the model.
-        self.configs: Mapping[str, Any] = {}
         self._provenance = provenance
-        stack.owner.register_forward_pre_hook(self._before_forward)
-        model.register_load_state_dict_pre_hook(self._before_loading)
-        model.register_state_dict_pre_hook(self._before_saving)
-
-    def attach(self, configs: Mapping[str, Any]) -> None:
-        for config in configs.values():
-            self.check_config(config)
-        self.configs = configs
-        self._before_saving()
 
     def check_config(self, config: Any) -> None:
         self._provenance.check_adapter(config)
@@ -68,6 +57,34 @@ class AdapterGuard:
         if sealed := sorted(filter(self.sealed_name.search, names)):
             more = f" and {len(sealed) - 1} more" if len(sealed) > 1 else ""
             raise self._refusal(f"these weights hold {sealed[0]}{more}")
+
+    def _refusal(self, cause: str) -> SealedError:
+        layers = self._open_layers
+        instead = "Every layer is sealed, so train only the head and the final norm"
+        if layers:
+            instead = f"Use layers {layers[0]} to {layers[-1]} only, as with layers_to_transform"
+        return SealedError(
+            f"Sealed layers cannot be adapted or loaded, and {cause}.",
+            f"{instead}. If PEFT has already changed this model, load it again.",
+        )
+
+
+class AdapterGuard(AdapterRules):
+    """Holds a model to the rules, by whichever way an adapter comes."""
+
+    def __init__(self, model: Any, provenance: Provenance) -> None:
+        super().__init__(stack := find_stack(model), provenance)
+        # PEFT's own dict, to which it adds later adapters without telling the model.
+        self.configs: Mapping[str, Any] = {}
+        stack.owner.register_forward_pre_hook(self._before_forward)
+        model.register_load_state_dict_pre_hook(self._before_loading)
+        model.register_state_dict_pre_hook(self._before_saving)
+
+    def attach(self, configs: Mapping[str, Any]) -> None:
+        for config in configs.values():
+            self.check_config(config)
+        self.configs = configs
+        self._before_saving()
 
     def check_before_loading(
         self,
@@ -109,13 +126,3 @@ class AdapterGuard:
         """Each time, since adapters come unannounced, and one config may serve several models."""
         for config in self.configs.values():
             self._provenance.mark_when_saved(config)
-
-    def _refusal(self, cause: str) -> SealedError:
-        layers = self._open_layers
-        instead = "Every layer is sealed, so train only the head and the final norm"
-        if layers:
-            instead = f"Use layers {layers[0]} to {layers[-1]} only, as with layers_to_transform"
-        return SealedError(
-            f"Sealed layers cannot be adapted or loaded, and {cause}.",
-            f"{instead}. If PEFT has already changed this model, load it again.",
-        )
