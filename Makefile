@@ -6,11 +6,14 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PEERS := build/bench-peers
 VLLM := build/vllm
+FLOOR := build/floor
+FLOOR_VERSION := $(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
 # A worker for each core, with one thread each: OpenMP crawls when its threads must share cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+WORKERS := --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(WORKERS)
 
-.PHONY: demo test-fast test test-system docs lint bench setup vllm
+.PHONY: demo test-fast test test-system test-floor docs lint bench setup vllm
 
 demo: setup
 	SEMIOPEN_HOME=build/demo/home $(BIN)/semiopen pack HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -25,6 +28,11 @@ test: setup
 
 test-system: setup vllm
 	$(PYTEST) -m system
+
+# With the oldest transformers that pyproject.toml admits. For other tests: ARGS=tests/runtime
+test-floor: setup $(FLOOR)/.ready
+	OMP_NUM_THREADS=1 NEWEST_PYTHON=$(abspath $(BIN))/python $(FLOOR)/bin/python -m pytest \
+		$(WORKERS) -m "not system" $(or $(ARGS),@tests/floor/selection.txt)
 
 docs: setup
 	$(BIN)/mkdocs build --strict --site-dir build/site
@@ -63,4 +71,14 @@ $(VLLM)/.ready: pyproject.toml requirements-vllm.txt tools/build_vllm.py
 	$(VLLM)/bin/pip install --quiet --no-compile torch==2.13.0
 	$(VLLM)/bin/pip install --quiet --no-compile --requirement requirements-vllm.txt --editable '.[onnx]'
 	$(VLLM)/bin/python tools/build_vllm.py
+	touch $@
+
+# An environment that holds transformers alone, and borrows all else. Unlike a folder on PYTHONPATH,
+# it reaches every process that a test starts.
+$(FLOOR)/.ready: pyproject.toml | setup
+	$(BIN)/python -m venv --clear --without-pip $(FLOOR)
+	$(BIN)/pip --python $(FLOOR)/bin/python install --quiet --no-compile --no-deps \
+		transformers==$(FLOOR_VERSION)
+	echo "import site; site.addsitedir('$$(echo $(abspath $(VENV))/lib/*/site-packages)')" \
+		>"$$(echo $(FLOOR)/lib/*/site-packages)/borrowed.pth"
 	touch $@

@@ -12,6 +12,7 @@ pytest_plugins = [
     f"support.fixtures.{name}"
     for name in ("packages", "versions", "tuning", "sites", "hub", "evidence")
 ]
+collect_ignore = ["floor"]  # Those need two environments, which `make test-floor` provides.
 
 
 @pytest.hookimpl(wrapper=True)
