@@ -18,25 +18,20 @@ OFFICIAL = {
     "0.35.0": "c1d271311e83a8272ef2b596f28f1145599dde26acdcc38046bb306fc762475b",
     "0.36.0": "5c3646be753395bb16f0f393ff9d9c4b2200037fa76ecf3438d0cbc8d08ca675",
 }
-TRITON = "triton==3.9.0"
 
 PREFIX, SITE = Path(sys.prefix), Path(sysconfig.get_path("purelib"))
 
 
-def pip(command: str, *arguments: str | Path) -> None:
-    line = [sys.executable, "-m", "pip", command, "--quiet", "--no-deps", *map(str, arguments)]
-    subprocess.run(line, check=True)
-
-
-def pip_pinned(command: str, name: str, version: str, sha256: str, *arguments: str | Path) -> None:
+def pip_pinned(command: str, name: str, version: str, sha256: str, *more: str) -> None:
     with tempfile.NamedTemporaryFile("w") as file:
         print(f"{name}=={version} --hash=sha256:{sha256}", file=file, flush=True)
-        pip(command, "--only-binary=:all:", "--require-hashes", "-r", file.name, *arguments)
+        options = "--quiet", "--no-deps", "--only-binary=:all:", "--require-hashes", "-r", file.name
+        subprocess.run([sys.executable, "-m", "pip", command, *options, *more], check=True)
 
 
 def declare(site: Path, name: str, version: str, entry_points: str = "") -> None:
     folder = site / f"{name}-{version}.dist-info"
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True)
     (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     (folder / "entry_points.txt").write_text(entry_points)
 
@@ -59,10 +54,9 @@ def main() -> None:
     declare(SITE, "vllm", f"{CPU_BUILD[0]}+cpu")
     for version, sha256 in OFFICIAL.items():
         unpack_official(version, sha256)
-    interpreted = PREFIX / "interpreted"
-    pip("install", "--no-compile", "--target", interpreted, TRITON)
     # vLLM wants Triton to have a backend named cpu, though the interpreter uses none.
-    declare(interpreted, "cpu_backend", "0", "[triton.backends]\ncpu = triton.backends.nvidia\n")
+    backend = "[triton.backends]\ncpu = triton.backends.nvidia\n"
+    declare(PREFIX / "interpreted", "cpu_backend", "0", backend)
 
 
 if __name__ == "__main__":
