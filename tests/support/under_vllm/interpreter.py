@@ -1,0 +1,29 @@
+"""A vLLM plugin that lets runner V2 work under Triton's interpreter, for stock models and ours.
+
+The folder `interpreted` of vLLM's environment names it.
+"""
+
+import os
+
+from triton.runtime.interpreter import InterpreterBuilder
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
+from vllm.platforms.cpu import CpuPlatform
+
+# Set this to keep the asynchronous scheduling that a GPU has by default, and a CPU turns off.
+AS_ON_A_GPU = "TEST_ASYNC_SCHEDULING"
+
+
+def register():
+    store, update = InterpreterBuilder.create_masked_store, CpuPlatform.check_and_update_config
+
+    def store_with_a_mask_of_bits(builder, pointers, value, mask, *rest):
+        mask.data = mask.data.astype(bool)  # The kernel for grammars gets integers here.
+        return store(builder, pointers, value, mask, *rest)
+
+    def update_config(config):
+        update(config)
+        config.scheduler_config.async_scheduling = AS_ON_A_GPU in os.environ
+
+    InterpreterBuilder.create_masked_store = store_with_a_mask_of_bits
+    JitWarmupRegistry.warmup = lambda registry: None  # There is nothing to compile ahead.
+    CpuPlatform.check_and_update_config = staticmethod(update_config)
