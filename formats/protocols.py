@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from semiopen.formats.documents import Count, OpenRecord
 from semiopen.formats.errors import ProtocolError
 
-STEP_PROTOCOLS = (1,)  # Between a client and an enclave.
+STEP_PROTOCOLS = (1, 2)  # Between a client and an enclave.
+RAGGED_PROTOCOL = 2  # From this one on, a step may carry sequences with pasts of their own.
 RELEASE_PROTOCOLS = (1, 2)  # Between an enclave and a broker.
 LEASE_BINDING_PROTOCOL = 2  # From this one on, a grant's terms are bound to its wrapped key.
 

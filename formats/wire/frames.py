@@ -7,10 +7,10 @@ import numpy as np
 import numpy.typing as npt
 from pydantic import Field
 
-from semiopen.formats.documents import Count, Label, OpenRecord, RandomId, Record
+from semiopen.formats.documents import Count, Label, OpenRecord, RandomId, Record, parse_json_object
 from semiopen.formats.errors import FormatError
 from semiopen.formats.licensing.key_release import SignedGrant
-from semiopen.formats.protocols import Choice, Offer
+from semiopen.formats.protocols import RAGGED_PROTOCOL, Choice, Offer
 from semiopen.formats.wire.problems import Problem
 
 MAX_HEADER_BYTES = 256 << 10
@@ -19,6 +19,7 @@ MAX_LENGTH = 1 << 20  # Tokens in one row, cached ones included. Also bounds the
 MAX_CALL_TOKENS = 1 << 20
 MAX_STEP_BODY_BYTES = 16 << 20
 MAX_RELEASES = 1024
+MAX_SEQUENCES = 512  # In a ragged step. With a problem for each, the reply's header still fits.
 
 # After a slash comes the dtype of autocast. Weights and output have the one before it.
 Dtype = Literal["float32", "bfloat16", "float16", "float32/bfloat16", "float32/float16"]
@@ -96,6 +97,28 @@ class Step(Record):
         return self.length + (self.past.length if self.past else 0)
 
 
+class StepSequence(Record):
+    """`length` new tokens with no padding, at the positions that follow one row of a state."""
+
+    length: Annotated[int, Field(ge=1, le=MAX_LENGTH)]
+    past: Past | None
+
+
+class RaggedStep(Record):
+    """Run the sealed layers on each sequence and keep its state. The body has their ids in turn."""
+
+    dtype: Dtype
+    sequences: Annotated[list[StepSequence], Field(min_length=1, max_length=MAX_SEQUENCES)]
+    release: Annotated[list[RandomId], Field(max_length=MAX_RELEASES)]
+
+
+class Outcome(OpenRecord):
+    """What became of one sequence of a ragged step. It has one field or the other."""
+
+    problem: Problem | None = None
+    state: RandomId | None = None
+
+
 class Status(OpenRecord):
     """An enclave's state. The figures of its lease and licence are None if it has no licence."""
 
@@ -121,12 +144,29 @@ class Status(OpenRecord):
 
 
 class Reply(OpenRecord):
-    """Answers a login or a step. After a step, the body holds [batch, length, width] values."""
+    """Answers a login or a step. After a step, the body holds [batch, length, width] values.
+
+    After a ragged step it holds [length, width] for each of the `sequences` that has a state.
+    """
 
     problem: Problem | None = None
     state: RandomId | None = None
+    sequences: list[Outcome] | None = Field(default=None, exclude_if=lambda value: value is None)
     status: Status | None = None  # After a login.
     notices: dict[str, str] = Field(default_factory=dict)  # Of what is running out, by kind.
+
+
+def parse_step(header: bytes, protocol: int) -> Step | RaggedStep:
+    fields = parse_json_object(header, "The step")
+    is_ragged = protocol >= RAGGED_PROTOCOL and "sequences" in fields
+    return (RaggedStep if is_ragged else Step).from_fields(fields, "The step")
+
+
+def decode_ragged_ids(step: RaggedStep, body: bytearray) -> Ints:
+    """[tokens], the sequences end to end."""
+    if len(body) != 4 * sum(each.length for each in step.sequences):
+        raise FormatError("The body of a step does not fit its header.")
+    return np.frombuffer(body, "<i4")
 
 
 def encode_tokens(ids: Ints, positions: Ints | None, attended: Bits | None) -> bytes:

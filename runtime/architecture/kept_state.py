@@ -1,8 +1,9 @@
 """What the sealed layers keep between calls: their slots of a stock cache."""
 
 import copy
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ class KeptState:
     slots: Sequence[Slot]
     layers: list[Any]
     shape: tuple[int, int]  # Rows, and tokens in each.
+    # By layer, any larger tensors that its keys and values begin. One continuation may take them.
+    rooms: dict[int, Any] = field(default_factory=dict)
 
     @classmethod
     @torch.inference_mode()
@@ -29,29 +32,30 @@ class KeptState:
                 vars(layer).update(_compact(vars(layer)))
         return cls(slots, layers, shape)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
-        return sum(t.nbytes for t in tensors_in(list(map(vars, self.layers))) if t.ndim)
+        held = tensors_in(list(map(vars, self.layers)))
+        return sum(tensor.untyped_storage().nbytes() for tensor in held if tensor.ndim)
 
     @property
     def is_croppable(self) -> bool:
         return all(slot.is_croppable for slot in self.slots)
 
-    @torch.inference_mode()
     def select(self, rows: list[int], length: int) -> "KeptState":
         is_in_order = rows == list(range(self.shape[0]))
         if is_in_order and length == self.shape[1]:
             return self
         layers = self.copied_layers(length)
-        for layer in () if is_in_order else layers:
-            layer.reorder_cache(torch.tensor(rows))
+        with torch.inference_mode():
+            for layer in () if is_in_order else layers:
+                layer.reorder_cache(torch.tensor(rows))
         return KeptState(self.slots, layers, (len(rows), length))
 
     @torch.inference_mode()
     def shortened(self, length: int) -> "KeptState":
         layers = self.copied_layers(length)
         for layer in layers:
-            if layer.keys is not None:
+            if getattr(layer, "keys", None) is not None:
                 layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
         return KeptState(self.slots, layers, (self.shape[0], length))
 
@@ -77,15 +81,19 @@ def _compact(value: Any) -> Any:
     return {k: _compact(v) for k, v in value.items()} if type(value) is dict else value
 
 
+def empty_layer(slot: Slot) -> Any:
+    layer = slot.empty()
+    if slot.is_croppable and slot.window:
+        # Attends to the same slice as the stock cache, so rounding matches, but keeps every
+        # token, so that a client can crop to any length.
+        layer.activate_past_recording()
+    return layer
+
+
 def cache_for_pass(slots: Sequence[Slot], depth: int, past: KeptState | None) -> Cache:
     """`slots` are the whole model's, as it makes a mask for every kind before any layer runs."""
     layers = past.copied_layers(past.shape[1]) if past else []
-    for slot in slots[len(layers) : depth]:
-        layers.append(slot.empty())
-        if slot.is_croppable and slot.window:
-            # Attends to the same slice as the stock cache, so rounding matches, but keeps every
-            # token, so that a client can crop to any length.
-            layers[-1].activate_past_recording()
+    layers += map(empty_layer, slots[len(layers) : depth])
     cache = DynamicCache()
     cache.layer_class_to_replicate = None
     cache.layers = layers + [slot.empty() for slot in slots[depth:]]

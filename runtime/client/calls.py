@@ -8,23 +8,28 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
+
+import numpy as np
 
 from semiopen.formats.errors import (
     EnclaveError,
     LicenseError,
     SemiOpenError,
     SemiOpenWarning,
-    StateGoneError,
 )
 from semiopen.formats.wire.frames import (
     DTYPE_BYTES,
+    MAX_CALL_TOKENS,
     MAX_RELEASES,
+    MAX_SEQUENCES,
     Dtype,
     Ints,
+    Outcome,
     Past,
+    RaggedStep,
     Reply,
     Status,
     Step,
@@ -93,6 +98,52 @@ def make_step(
     return step, encode_tokens(tokens.ids, tokens.positions, tokens.attended)
 
 
+def make_ragged_step(
+    sequences: Sequence[Continuation], dtype: Dtype, release: list[str]
+) -> tuple[RaggedStep, bytes]:
+    sizes = [{"length": len(each.ids), "past": each.past} for each in sequences]
+    fields = {"dtype": dtype, "sequences": sizes, "release": release}
+    step = RaggedStep.from_fields(fields, "This call to the enclave")
+    return step, encode_tokens(np.concatenate([each.ids for each in sequences]), None, None)
+
+
+def _within_limits(sequences: Sequence[Continuation]) -> Iterator[list[Continuation]]:
+    """In order, as many as one step holds. A sequence that no step would hold comes alone."""
+    part: list[Continuation] = []
+    tokens = 0
+    for each in sequences:
+        length = len(each.ids) or MAX_CALL_TOKENS + 1
+        if part and (tokens + length > MAX_CALL_TOKENS or len(part) == MAX_SEQUENCES):
+            yield part
+            part, tokens = [], 0
+        part.append(each)
+        tokens += length
+    if part:
+        yield part
+
+
+def _continued(
+    reply: Reply, output: bytearray, sizes: list[int]
+) -> list[Continued | SemiOpenError]:
+    """From the reply to either kind of step. `sizes` are the bytes of each sequence's output."""
+    if reply.problem:
+        if isinstance(error := reply.problem.to_error(), LicenseError):
+            raise error
+        return [reply.problem.to_error() for _ in sizes]
+    outcomes = reply.sequences or [Outcome(state=reply.state)]
+    results: list[Continued | SemiOpenError] = []
+    rest, start = memoryview(output), 0
+    for outcome, size in zip(outcomes, sizes, strict=False):
+        if outcome.problem:
+            results.append(outcome.problem.to_error())
+        elif outcome.state:
+            results.append(Continued(rest[start : start + size], outcome.state))
+            start += size
+    if not len(results) == len(outcomes) == len(sizes) or start != len(output):
+        raise EnclaveError("The enclave's reply does not fit the call.")
+    return results
+
+
 class UnreachableError(EnclaveError):
     """Nothing answers, as during a restart."""
 
@@ -158,8 +209,7 @@ class EnclaveClient:
     ) -> tuple[bytearray, str | None]:
         output_bytes = tokens.ids.size * width * DTYPE_BYTES[dtype]
         with self._lock:
-            count = min(len(self._released), MAX_RELEASES)
-            release = [self._released.popleft() for _ in range(count)]
+            release = self._take_releases()
             reply, output = self._send(*make_step(tokens, dtype, past, keep, release), output_bytes)
             self._warn_of(reply.notices)
         if reply.problem:
@@ -171,16 +221,49 @@ class EnclaveClient:
     def continue_each(
         self, sequences: Sequence[Continuation], dtype: Dtype, width: int
     ) -> list[Continued | SemiOpenError]:
-        """A refusal of one sequence is returned in its place, and does not hold up the others."""
+        """A refusal of one sequence is returned in its place, and does not hold up the others.
+
+        It raises if the enclave cannot be reached or the licence refuses, and then keeps no state.
+        """
         results: list[Continued | SemiOpenError] = []
-        for each in sequences:
-            tokens = Tokens(each.ids[None], None, None)
-            try:
-                output, state = self.step(tokens, dtype, width, each.past, keep=True)
-                results.append(Continued(memoryview(output), state or ""))
-            except StateGoneError as error:
-                results.append(error)
+        try:
+            for part in _within_limits(sequences):
+                with self._lock:
+                    self._continue_part(part, dtype, width, results)
+        except BaseException:
+            self._released.extend(each.state for each in results if isinstance(each, Continued))
+            raise
         return results
+
+    def _continue_part(
+        self,
+        part: list[Continuation],
+        dtype: Dtype,
+        width: int,
+        results: list[Continued | SemiOpenError],
+    ) -> None:
+        token_bytes = width * DTYPE_BYTES[dtype]
+
+        def call(step: Step | RaggedStep, body: bytes, sent: list[Continuation]) -> bool:
+            sizes = [len(each.ids) * token_bytes for each in sent]
+            reply, output = self._send(step, body, sum(sizes))
+            if isinstance(step, RaggedStep) and not self._connected().takes_ragged_steps:
+                return False  # It has just connected, so the releases were of states that are gone.
+            results.extend(_continued(reply, output, sizes))
+            self._warn_of(reply.notices)
+            return True
+
+        if not 0 < len(part[0].ids) <= MAX_CALL_TOKENS:
+            results.append(EnclaveError(f"A sequence must add 1 to {MAX_CALL_TOKENS:,} tokens."))
+            return
+        is_older = self._connection is not None and not self._connection.takes_ragged_steps
+        if is_older or not call(*make_ragged_step(part, dtype, self._take_releases()), part):
+            for each in part:
+                tokens = Tokens(each.ids[None], None, None)
+                call(*make_step(tokens, dtype, each.past, True, self._take_releases()), [each])
+
+    def _take_releases(self) -> list[str]:
+        return [self._released.popleft() for _ in range(min(len(self._released), MAX_RELEASES))]
 
     def release(self, state: str) -> None:
         self._released.append(state)
@@ -212,7 +295,9 @@ class EnclaveClient:
         if (connection := self._connection) is not None:
             connection.interrupt(reason)
 
-    def _send(self, step: Step, body: bytes, output_bytes: int) -> tuple[Reply, bytearray]:
+    def _send(
+        self, step: Step | RaggedStep, body: bytes, output_bytes: int
+    ) -> tuple[Reply, bytearray]:
         give_up, drops = math.inf, 0
         while True:
             try:

@@ -6,12 +6,13 @@ import ssl
 import time
 from dataclasses import dataclass, field
 
-from semiopen.formats.errors import EnclaveError
+from semiopen.formats.errors import EnclaveError, ProtocolError
 from semiopen.formats.licensing.key_release import MAX_TRANSIT_SECONDS, SIMULATED
-from semiopen.formats.protocols import STEP_PROTOCOLS, Offer, agree
+from semiopen.formats.protocols import RAGGED_PROTOCOL, STEP_PROTOCOLS, Offer, agree
 from semiopen.formats.signing import PublicKey
 from semiopen.formats.wire.connection_file import parse_address
-from semiopen.formats.wire.frames import Hello, Login, Reply, Step
+from semiopen.formats.wire.frames import Hello, Login, RaggedStep, Reply, Step
+from semiopen.formats.wire.problems import Problem
 from semiopen.runtime.process.framing import receive_frame, send_frame
 from semiopen.runtime.process.sockets import tune
 
@@ -56,7 +57,16 @@ class Connection:
             self.close()
             raise
 
-    def step(self, step: Step, body: bytes, max_output_bytes: int) -> tuple[Reply, bytearray]:
+    @property
+    def takes_ragged_steps(self) -> bool:
+        return self.protocol >= RAGGED_PROTOCOL
+
+    def step(
+        self, step: Step | RaggedStep, body: bytes, max_output_bytes: int
+    ) -> tuple[Reply, bytearray]:
+        if isinstance(step, RaggedStep) and not self.takes_ragged_steps:
+            refusal = ProtocolError("This enclave takes one sequence's past in a step.")
+            return Reply(problem=Problem.from_error(refusal)), bytearray()
         send_frame(self._socket, step, body)
         return self._receive(max_output_bytes, None)
 

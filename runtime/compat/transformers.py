@@ -56,6 +56,14 @@ def is_unused_slot(stock_class: type) -> bool:
     return issubclass(stock_class, DummyLayer)
 
 
+def set_slot_length(layer: Any, length: int) -> None:
+    """For the kinds of slot that count their tokens, since their tensors do not show how many."""
+    if hasattr(layer, "cumulative_length"):
+        layer.cumulative_length = length
+    if hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear = torch.tensor(length)
+
+
 def is_stock_cache(cache: Any) -> bool:
     """A family's own subclass keeps state beside its slots."""
     return type(getattr(cache, "self_attention_cache", cache)) is DynamicCache

@@ -20,10 +20,10 @@ _MODULES = {
     "runtime/process": "console framing hardening rate_limit sockets",
     "runtime/enclave": "lifetime standalone",
     "runtime/enclave/attestation": "attesters tsm",
-    "runtime/enclave/engines": "choice interface onnx_engine onnx_masks",
+    "runtime/enclave/engines": "choice interface joining onnx_engine onnx_masks",
     "runtime/enclave/entry_points": "bundled",
     "runtime/enclave/lease": "grant_sources key_request leasing meter tls",
-    "runtime/enclave/serving": "limits monitoring scheduler server session states",
+    "runtime/enclave/serving": "grouping limits monitoring scheduler server session states",
 }
 _MAIN = b"""\
 from pathlib import Path

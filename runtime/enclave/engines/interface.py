@@ -35,6 +35,14 @@ class Call:
     past: State | None
 
 
+@dataclass(frozen=True)
+class Batching:
+    """What may differ between calls of one dtype that share a pass, and change only rounding."""
+
+    pads_pasts: bool
+    pads_tokens: bool  # If not, they have as many new tokens, and all or none have a past.
+
+
 Result = tuple[memoryview, State | None]
 """The last sealed layer's output [batch, length, width], and the new state if it is kept."""
 
@@ -46,7 +54,6 @@ def with_slack(live_bytes: int) -> int:
 
 class Engine(Protocol):
     name: str
-    merges_calls: bool
     vocabulary: int
     width: int
 
@@ -56,13 +63,19 @@ class Engine(Protocol):
     def can_split(self, step: Step, tokens: Tokens) -> bool:
         """Whether pieces would give the same result as one pass, but for rounding."""
 
+    def forgets_past(self, dtype: Dtype) -> bool:
+        """Whether a layer ignores its state unless it is given one token at a time."""
+
+    def batching(self, dtype: Dtype) -> Batching | None:
+        """None if no calls can share a pass."""
+
     def run(
         self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool, piece: int = MAX_LENGTH
     ) -> Result:
         """Computes at most `piece` tokens of each row at a time."""
 
     def run_together(self, calls: Sequence[Call]) -> list[Result]:
-        """Calls of one length that continue and keep a state. In one pass, if `merges_calls`."""
+        """One pass over calls that `batching` allows together. Each keeps its state."""
 
     def close(self) -> None:
         """Drop the weights. Any later `run` raises."""

@@ -1,10 +1,11 @@
 """The engine that runs a shard's own graph. It computes in fp32, and rounds only its output."""
 
+import functools
 import gc
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
@@ -15,7 +16,8 @@ from semiopen.formats.errors import FormatError
 from semiopen.formats.package.onnx_layout import GRAPH_ENTRY, LAYOUT_ENTRY, GraphLayout
 from semiopen.formats.package.shard import PlainTensor
 from semiopen.formats.wire.frames import DTYPE_BYTES, MAX_LENGTH, Bits, Dtype, Ints, Step, Tokens
-from semiopen.runtime.enclave.engines.interface import Call, Result, State, with_slack
+from semiopen.runtime.enclave.engines.interface import Batching, Call, Result, State, with_slack
+from semiopen.runtime.enclave.engines.joining import Place, appended, join
 from semiopen.runtime.enclave.engines.onnx_masks import chunk_numbers, sequence_numbers, visible
 
 _Floats = npt.NDArray[np.float32]
@@ -24,6 +26,7 @@ _Floats = npt.NDArray[np.float32]
 _TOKENS_AT_ONCE = 256
 # By safetensors' name: a numpy type of that size, and ONNX's number for the real type.
 _TYPES = {"F32": ("<f4", 1), "F16": ("<f2", 10), "F64": ("<f8", 11), "BF16": ("<u2", 16)}
+_empty = functools.partial(np.empty, dtype=np.float32)
 _FATAL_ONLY = 4  # Its other messages can quote an index, and so a token.
 
 
@@ -32,10 +35,12 @@ class _Memory:
     shape: tuple[int, int]
     cached: list[_Floats]  # Keys and values, each [batch, heads, length, head width].
     states: list[_Floats]  # Of recurrent layers, each [batch, ...].
+    rooms: dict[int, _Floats] = field(default_factory=dict)  # By index in `cached`: see `appended`.
+    spare_bytes: int = 0  # Of those rooms, which stay in memory after they are taken.
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.cached + self.states)
+        return sum(array.nbytes for array in self.cached + self.states) + self.spare_bytes
 
     @property
     def is_croppable(self) -> bool:
@@ -45,6 +50,8 @@ class _Memory:
         if self.states and length != self.shape[1]:
             raise ValueError("A recurrent state cannot be cut back.")
         index = slice(None) if rows == list(range(self.shape[0])) else rows
+        if index is not rows and length == self.shape[1]:
+            return self
         cached = [array[index, :, :length] for array in self.cached]
         return _Memory((len(rows), length), cached, [state[index] for state in self.states])
 
@@ -59,9 +66,8 @@ class OnnxEngine:
     def __init__(self, unsealed: Mapping[str, PlainTensor]) -> None:
         layout = GraphLayout.parse(bytes(unsealed[LAYOUT_ENTRY].data), "The graph's layout")
         self._layout, self.vocabulary, self.width = layout, layout.vocabulary, layout.width
-        self.merges_calls = (
-            not layout.counts_past
-        )  # Or one client's length would show in another's.
+        # A layer that counts its past would count padding, and show one row's length in another.
+        self._batching = Batching(not layout.counts_past, not layout.state_shapes)
         self._masks, self._held = layout.mask_inputs, layout.past_inputs + layout.state_inputs
         self._session: Any = _open_session(unsealed, layout.weights)
 
@@ -86,6 +92,12 @@ class OnnxEngine:
     def can_split(self, step: Step, tokens: Tokens) -> bool:
         return True
 
+    def forgets_past(self, dtype: Dtype) -> bool:
+        return False
+
+    def batching(self, dtype: Dtype) -> Batching:
+        return self._batching
+
     def run(
         self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool, piece: int = MAX_LENGTH
     ) -> Result:
@@ -95,40 +107,24 @@ class OnnxEngine:
         is_packed = tokens.attended is None and not (past or keep)
         sequences = sequence_numbers(positions) if is_packed else None
         hidden, memory = self._forward(tokens.ids, positions, attended, sequences, memory, piece)
-        return _rounded(hidden, dtype), memory if keep else None
+        return _rounded(hidden, dtype).reshape(-1).data, memory if keep else None
 
     def run_together(self, calls: Sequence[Call]) -> list[Result]:
-        """Each call's rows are padded on the left to the longest past, and see only their own."""
-        if not self.merges_calls:
-            return [self.run(call.tokens, call.dtype, call.past, keep=True) for call in calls]
-        pasts = [cast(_Memory, call.past) for call in calls]
-        ids = np.vstack([call.tokens.ids for call in calls])
-        longest = max(past.shape[1] for past in pasts)
-        memory, positions = self._zeros(len(ids), longest), np.empty_like(ids)
-        attended = np.zeros((len(ids), longest + ids.shape[1]), np.bool_)
-        places, row = [], 0
-        for call, past in zip(calls, pasts, strict=True):
-            rows, gap = slice(row, row + past.shape[0]), longest - past.shape[1]
-            positions[rows], attended[rows, gap:] = _filled_in(call.tokens, past.shape[1])
-            for merged, own in zip(memory.cached, past.cached, strict=True):
-                merged[rows, :, gap:] = own
-            for merged, own in zip(memory.states, past.states, strict=True):
-                merged[rows] = own
-            places.append((rows, gap))
-            row = rows.stop
-        hidden, memory = self._forward(ids, positions, attended, None, memory, ids.shape[1])
-        # Copies, so that no client's state keeps another's in memory.
-        return [
-            (
-                _rounded(hidden[rows].copy(), call.dtype),
-                _Memory(
-                    (rows.stop - rows.start, memory.shape[1] - gap),
-                    [array[rows, :, gap:].copy() for array in memory.cached],
-                    [state[rows].copy() for state in memory.states],
-                ),
-            )
-            for call, (rows, gap) in zip(calls, places, strict=True)
+        joined, pasts = join(calls), [cast(_Memory | None, call.past) for call in calls]
+        ids, longest = joined.tokens.ids, joined.past
+        memory = self._zeros(len(ids), longest)
+        for (rows, length, _), past in zip(joined.places, pasts, strict=True):
+            if past:
+                for merged, own in zip(memory.cached, past.cached, strict=True):
+                    merged[rows, :, longest - length :] = own
+                for merged, own in zip(memory.states, past.states, strict=True):
+                    merged[rows] = own
+        positions, attended = _filled_in(joined.tokens, longest)
+        hidden, memory = self._forward(ids, positions, attended, None, memory, MAX_LENGTH)
+        states = [
+            _part_of(memory, longest, *each) for each in zip(joined.places, pasts, strict=True)
         ]
+        return list(zip(joined.outputs(_rounded(hidden, calls[0].dtype)), states, strict=True))
 
     def close(self) -> None:
         self._session = None
@@ -179,6 +175,19 @@ class OnnxEngine:
         return output, _Memory((len(ids), past_length + length), arrays[:count], arrays[count:])
 
 
+def _part_of(batch: _Memory, start: int, place: Place, past: _Memory | None) -> _Memory:
+    """One call's state, which keeps no other's in memory. The new tokens begin at `start`."""
+    cached, rooms, spare_bytes = [], {}, 0
+    for index, array in enumerate(batch.cached):
+        own, room = (past.cached[index], past.rooms.pop(index, None)) if past else (None, None)
+        new = array[place.rows, :, start : start + place.length]
+        own, rooms[index] = appended(own, new, room, _empty)
+        cached.append(own)
+        spare_bytes += rooms[index].nbytes - own.nbytes
+    states = [state[place.rows].copy() for state in batch.states]
+    return _Memory(place.state_shape, cached, states, rooms, spare_bytes)
+
+
 def _filled_in(tokens: Tokens, past_length: int) -> tuple[Ints, Bits]:
     batch, length = tokens.ids.shape
     positions, attended = tokens.positions, tokens.attended
@@ -193,14 +202,14 @@ def _filled_in(tokens: Tokens, past_length: int) -> tuple[Ints, Bits]:
     return positions, attended
 
 
-def _rounded(hidden: _Floats, dtype: Dtype) -> memoryview:
+def _rounded(hidden: _Floats, dtype: Dtype) -> npt.NDArray[np.uint8]:
     values: npt.NDArray[Any] = hidden
     if dtype == "float16":
         values = hidden.astype(np.float16)
     elif dtype == "bfloat16":
         bits = hidden.view(np.uint32)  # To the nearest, and ties to even.
         values = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
-    return values.reshape(-1).view(np.uint8).data
+    return values.view(np.uint8)
 
 
 def _open_session(unsealed: Mapping[str, PlainTensor], names: list[str]) -> Any:

@@ -1,5 +1,6 @@
 """Running the sealed layers with the stock model's own code."""
 
+import dataclasses
 import functools
 import gc
 import itertools
@@ -24,7 +25,10 @@ from semiopen.runtime.architecture.slots import bottom_slots
 from semiopen.runtime.architecture.spans import run_to_stop, stop_above
 from semiopen.runtime.architecture.stack import build_config, rotary_depends_on_length
 from semiopen.runtime.architecture.step_sizes import StepSizes
-from semiopen.runtime.enclave.engines.interface import Call, Result, State, with_slack
+from semiopen.runtime.enclave.engines.interface import Batching, Call, Result, State, with_slack
+from semiopen.runtime.enclave.engines.joining import join
+from semiopen.runtime.enclave.engines.torch_batches import JoinedCache
+from semiopen.runtime.enclave.engines.torch_probe import probe_batching
 
 # Below this many multiplications a layer, waking a second thread costs more than it saves, and
 # that thread then holds up a client on the same cores.
@@ -45,7 +49,6 @@ class TorchEngine:
     """Calls the stock forward pass, which builds every mask, and leaves above the seal."""
 
     name = "torch"
-    merges_calls = False  # In some families padding would change the positions or their scaling.
 
     def __init__(
         self, unsealed: Mapping[str, Entry], depth: int, *, sets_threads: bool = False
@@ -70,7 +73,8 @@ class TorchEngine:
         self._layer_values = sum(math.prod(tensor.spec.shape) for tensor in in_layers) // depth
         self._most_threads = torch.get_num_threads() if sets_threads else None
         self._recurrences: dict[Dtype, Recurrence] = {}
-        self._computing = threading.Lock()  # `_recurrence` runs outside the scheduler's turns.
+        self._batchings: dict[Dtype, Batching | None] = {}
+        self._computing = threading.RLock()  # Probes run outside the scheduler's turns.
         self._skeletons: dict[str, Skeleton] = {}
         self.vocabulary: int = self._config.vocab_size
 
@@ -85,6 +89,15 @@ class TorchEngine:
             is_packed or rotary_depends_on_length(self._config)
         )
 
+    def forgets_past(self, dtype: Dtype) -> bool:
+        return not self._recurrence(dtype).can_be_split
+
+    def batching(self, dtype: Dtype) -> Batching | None:
+        if dtype not in self._batchings:
+            with self._computing:
+                self._batchings[dtype] = self._find_batching(dtype)
+        return self._batchings[dtype]
+
     def run(
         self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool, piece: int = MAX_LENGTH
     ) -> Result:
@@ -97,8 +110,8 @@ class TorchEngine:
         else:
             held = getattr(torch, dtype.partition("/")[0])
             hidden = torch.empty(batch, length, self.width, dtype=held)
-            # No piece is a single token, whose padding bit a recurrence would not be given.
-            for start, end in itertools.pairwise([*range(0, length - 1, piece), length]):
+            # No piece is a single token unasked, since a recurrence is not given its padding bit.
+            for start, end in itertools.pairwise([*range(0, length - (piece > 1), piece), length]):
                 hidden[:, start:end] = self._forward(tokens.between(start, end), dtype, cache)
         output = hidden.view(torch.uint8).flatten().numpy().data
         if cache is None or not keep:
@@ -107,13 +120,44 @@ class TorchEngine:
         return output, KeptState.left_by(self._sealed, cache, shape)
 
     def run_together(self, calls: Sequence[Call]) -> list[Result]:
-        return [self.run(call.tokens, call.dtype, call.past, keep=True) for call in calls]
+        joined, pasts = join(calls), [cast(KeptState | None, call.past) for call in calls]
+        with torch.inference_mode():
+            cache = JoinedCache(self._slots, len(self._sealed), joined, pasts)
+            hidden = self._forward(joined.tokens, calls[0].dtype, cache)
+            outputs = joined.outputs(hidden.view(torch.uint8).numpy())
+            return list(zip(outputs, cache.states(), strict=True))
 
     def close(self) -> None:
         with self._computing:
             self._weights.clear()
             self._skeletons.clear()
         gc.collect()
+
+    def _find_batching(self, dtype: Dtype) -> Batching | None:
+        """Rules cover what would show only on long sequences, and a probe covers the rest."""
+        is_known = all(slot.is_croppable or slot.is_recurrent for slot in self._sealed)
+        if not is_known or rotary_depends_on_length(self._config):
+            return None
+        found = probe_batching(self, dtype, all(slot.is_croppable for slot in self._sealed))
+        if found and self._counts_past(dtype):
+            return dataclasses.replace(found, pads_pasts=False)
+        return found
+
+    def _counts_past(self, dtype: Dtype) -> bool:
+        """Whether a sealed layer asks how long the cache is, and so would count any padding."""
+        cache: Any = cache_for_pass(self._slots, len(self._sealed), None)
+        measure, lengths = cache.get_seq_length, []
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            lengths.append(measure(*args, **kwargs))
+            return lengths[-1]
+
+        cache.get_seq_length = watched
+        # Below the layers, the length only makes masks and positions, which the probe has tried.
+        first = self._skeleton(dtype.partition("/")[0]).stack.layers[0]
+        with first.register_forward_pre_hook(lambda *_: lengths.clear()):
+            self._forward(Tokens(np.zeros((1, 2), np.int32), None, None), dtype, cache)
+        return bool(lengths)
 
     def _recurrence(self, dtype: Dtype) -> Recurrence:
         if not any(slot.is_recurrent for slot in self._sealed):

@@ -10,11 +10,21 @@ from collections import Counter
 
 from semiopen.formats.errors import EnclaveError, SemiOpenError, StateGoneError
 from semiopen.formats.protocols import STEP_PROTOCOLS, Choice, agree
-from semiopen.formats.wire.frames import MAX_STEP_BODY_BYTES, Hello, Login, Reply, Status, Step
+from semiopen.formats.wire.frames import (
+    MAX_STEP_BODY_BYTES,
+    Hello,
+    Login,
+    Outcome,
+    Past,
+    RaggedStep,
+    Reply,
+    Status,
+    parse_step,
+)
 from semiopen.formats.wire.problems import Problem
 from semiopen.runtime.enclave.lease.key_request import Identity
 from semiopen.runtime.enclave.lease.leasing import Leasing
-from semiopen.runtime.enclave.serving.session import Resources, Session
+from semiopen.runtime.enclave.serving.session import Answer, Resources, Session
 from semiopen.runtime.process.framing import receive_frame, send_frame
 from semiopen.runtime.process.sockets import Lobby, hang_up, tune
 
@@ -81,12 +91,13 @@ class Server:
     def _converse(self, client: ssl.SSLSocket) -> None:
         with self._lobby.waiting(client):
             client.do_handshake()
-            self._admit(client)
+            protocol = self._admit(client)
         with contextlib.closing(Session(self._resources)) as session:
             while True:
-                self._answer_step(client, session)
+                self._answer_step(client, session, protocol)
 
-    def _admit(self, client: ssl.SSLSocket) -> None:
+    def _admit(self, client: ssl.SSLSocket) -> int:
+        """The protocol that the client chose."""
         if self._leasing.granted is None:
             raise EnclaveError("The enclave has no grant.")
         send_frame(client, Hello(protocols=[*STEP_PROTOCOLS], granted=self._leasing.granted))
@@ -100,6 +111,7 @@ class Server:
             status = self.status()
             self._clients.add(client)
         send_frame(client, Reply(status=status, notices=status.notices))
+        return login.protocol
 
     def _refusal(self, login: Login) -> EnclaveError | None:
         if not hmac.compare_digest(login.access_token.encode(), self._access_token):
@@ -110,22 +122,43 @@ class Server:
             return EnclaveError(f"The enclave has its limit of {most} clients already.")
         return None
 
-    def _answer_step(self, client: ssl.SSLSocket, session: Session) -> None:
+    def _answer_step(self, client: ssl.SSLSocket, session: Session, protocol: int) -> None:
         # A bad frame ends the connection, whose place in the stream is lost; a bad step does not.
         header, body = receive_frame(client, MAX_STEP_BODY_BYTES, _FRAME_SECONDS, may_idle=True)
         with contextlib.ExitStack() as until_sent:
-            output, state, problem, lost = memoryview(b""), None, None, 0
+            output, state, outcomes, problem, past = memoryview(b""), None, None, None, None
             try:
-                step = Step.parse(header, "The step")
-                output, state = until_sent.enter_context(session.step(step, body))
+                step = parse_step(header, protocol)
+                if isinstance(step, RaggedStep):
+                    answers = until_sent.enter_context(session.ragged_step(step, body))
+                    output, outcomes = self._end_to_end(step, answers)
+                else:
+                    past = step.past
+                    output, state = until_sent.enter_context(session.step(step, body))
             except SemiOpenError as error:
-                problem = Problem.from_error(error)
-                if isinstance(error, StateGoneError):
-                    lost = step.batch * (step.total_length - step.length)
+                problem = self._problem(error, past)
             with self._lock:
                 self.events["refused_steps" if problem else "steps"] += 1
-                if lost:
-                    self.events.update(replays=1, replayed_tokens=lost)
             client.settimeout(_FRAME_SECONDS)
             notices = self._leasing.meter.notices()
-            send_frame(client, Reply(problem=problem, state=state, notices=notices), output)
+            reply = Reply(problem=problem, state=state, sequences=outcomes, notices=notices)
+            send_frame(client, reply, output)
+
+    def _end_to_end(
+        self, step: RaggedStep, answers: list[Answer | SemiOpenError]
+    ) -> tuple[memoryview, list[Outcome]]:
+        outputs, outcomes = [], []
+        for each, answer in zip(step.sequences, answers, strict=True):
+            if isinstance(answer, SemiOpenError):
+                outcomes.append(Outcome(problem=self._problem(answer, each.past)))
+            else:
+                outputs.append(answer[0])
+                outcomes.append(Outcome(state=answer[1]))
+        answers.clear()  # Only the joined copy is counted while it is sent.
+        return memoryview(b"".join(outputs)), outcomes
+
+    def _problem(self, error: SemiOpenError, past: Past | None) -> Problem:
+        if past and isinstance(error, StateGoneError):
+            with self._lock:
+                self.events.update(replays=1, replayed_tokens=len(past.rows) * past.length)
+        return Problem.from_error(error)

@@ -1,30 +1,38 @@
 """One client's steps: checking them, counting their tokens and having them computed."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from semiopen.formats.errors import EnclaveError, StateGoneError
+from semiopen.formats.errors import EnclaveError, SemiOpenError
 from semiopen.formats.wire.frames import (
     DTYPE_BYTES,
     MAX_CALL_TOKENS,
     MAX_LENGTH,
     Dtype,
+    Ints,
     Past,
+    RaggedStep,
     Step,
     Tokens,
+    decode_ragged_ids,
     decode_tokens,
 )
 from semiopen.runtime.enclave.engines.interface import Engine, State
 from semiopen.runtime.enclave.lease.meter import Meter
+from semiopen.runtime.enclave.serving.grouping import Job, grouped, step_of_size
 from semiopen.runtime.enclave.serving.limits import ByteBudget, Limits
 from semiopen.runtime.enclave.serving.scheduler import Scheduler
 from semiopen.runtime.enclave.serving.states import StateStore
 from semiopen.runtime.process.rate_limit import RateLimit
 
 _LEAST_PIECE = 16
+
+Answer = tuple[memoryview, str | None]
+"""The sealed layers' output, and a handle to the new state if it is kept."""
 
 
 @dataclass
@@ -52,31 +60,36 @@ class Resources:
         return one + (length - 1) * (two - one)
 
     def _state_bytes(self, dtype: Dtype, length: int) -> int:
-        step = Step(
-            dtype=dtype,
-            batch=1,
-            length=length,
-            has_positions=False,
-            has_padding=False,
-            past=None,
-            keep=True,
-            release=[],
-        )
         tokens = Tokens(np.zeros((1, length), np.int32), None, None)
-        _, state = self.scheduler.run(step, tokens, lambda: None, length)
-        return state.nbytes if state else 0
+        job = Job(tokens, dtype, 0, lambda: None, keep=True, piece=length, may_join=False)
+        self.scheduler.run([job])
+        if not isinstance(job.outcome, tuple):
+            raise _told(job.outcome)
+        return job.outcome[1].nbytes if job.outcome[1] else 0
+
+
+def _told(error: Exception | None) -> SemiOpenError:
+    """The engine's own words could quote tokens or weights, so only the type leaves."""
+    if isinstance(error, SemiOpenError):
+        return error
+    return EnclaveError(
+        f"The sealed layers failed on this input ({type(error).__name__}).",
+        "Check that the text fits the model's context and the batch fits in memory.",
+    )
 
 
 @contextmanager
 def _keeping_engine_errors_inside() -> Iterator[None]:
-    """The engine's own words could quote tokens or weights, so only the type leaves."""
+    """An engine may try its layers to size or to group a call."""
     try:
         yield
     except (IndexError, RuntimeError, ValueError, MemoryError) as error:
-        raise EnclaveError(
-            f"The sealed layers failed on this input ({type(error).__name__}).",
-            "Check that the text fits the model's context and the batch fits in memory.",
-        ) from None
+        raise _told(error) from None
+
+
+def _check_length(total: int) -> None:
+    if total > MAX_LENGTH:
+        raise EnclaveError(f"A sequence may hold {MAX_LENGTH:,} tokens.")
 
 
 class Session:
@@ -87,51 +100,131 @@ class Session:
         self._rate = RateLimit(resources.limits.steps_per_second)
 
     @contextmanager
-    def step(self, step: Step, body: bytearray) -> Iterator[tuple[memoryview, str | None]]:
-        """The sealed layers' output, and a handle to the new state if the step asks to keep it.
-
-        The output counts against the enclave's memory until the block ends.
-        """
-        self._states.release(self, step.release)
-        self._check_limits(step)
+    def step(self, step: Step, body: bytearray) -> Iterator[Answer]:
+        """The output counts against the enclave's memory until the block ends."""
+        self._begin(step.release, step.batch * step.length)
+        _check_length(step.total_length)
         tokens = self._checked_tokens(step, body)
-        with _keeping_engine_errors_inside():  # An engine may try its layers to size a call.
-            piece = self._largest_piece(step, tokens)
-        row_bytes = step.length * self._engine.width * DTYPE_BYTES[step.dtype] + step.total_length
-        with self._resources.in_hand.holding(step.batch * row_bytes):
-            yield self._compute(step, tokens, piece)
-
-    def _compute(self, step: Step, tokens: Tokens, piece: int) -> tuple[memoryview, str | None]:
-        past, meter = step.past, self._resources.meter
-
-        def selected() -> State | None:
-            return self._checked_past(step, past).select(past.rows, past.length) if past else None
-
         with _keeping_engine_errors_inside():
-            # Every refusal comes before any token is spent.
-            if past:
-                self._checked_past(step, past)
-            if step.keep:
-                self._check_room_for_state(step, piece)
-            meter.spend(step.batch * step.length)
-            try:
-                output, state = self._resources.scheduler.run(step, tokens, selected, piece)
-            except StateGoneError:  # Evicted as the call waited, so nothing was computed.
-                meter.refund(step.batch * step.length)
-                raise
-        return output, self._states.add(self, state, step.dtype, past) if state else None
+            piece = self._checked_piece(step, tokens)
+        # Where there is padding, the default positions and a token that sees nothing are each
+        # family's own affair, so only the stock code can be trusted with them.
+        is_plain = tokens.attended is None or (
+            tokens.positions is not None and bool(tokens.attended[:, -1].all())
+        )
+        is_decoding = step.past is not None and step.keep and step.length == 1
+        job = self._job(tokens, step.dtype, step.past, step.keep, piece, is_decoding and is_plain)
+        with self._answering({job: step.past}) as answers:
+            if isinstance(answer := answers[job], SemiOpenError):
+                raise answer
+            yield answer
+
+    @contextmanager
+    def ragged_step(
+        self, step: RaggedStep, body: bytearray
+    ) -> Iterator[list[Answer | SemiOpenError]]:
+        """As `step`, but a refusal of one sequence takes its place and holds up no other."""
+        ids = decode_ragged_ids(step, body)[None]
+        self._begin(step.release, ids.size)
+        with _keeping_engine_errors_inside():
+            checked = list(self._checked_sequences(step, ids))
+        pasts = {
+            job: each.past
+            for job, each in zip(checked, step.sequences, strict=True)
+            if isinstance(job, Job)
+        }
+        with self._answering(pasts) as answers:
+            yield [answers.pop(job) if isinstance(job, Job) else job for job in checked]
 
     def close(self) -> None:
         self._states.release_all(self)
 
-    def _check_limits(self, step: Step) -> None:
-        limits = self._resources.limits
+    def _begin(self, release: list[str], tokens: int) -> None:
+        self._states.release(self, release)
         if not self._rate.admits():
-            raise EnclaveError(f"A client may send {limits.steps_per_second:,} steps a second.")
-        if step.batch * step.length > MAX_CALL_TOKENS or step.total_length > MAX_LENGTH:
-            raise EnclaveError(
-                f"A call may hold {MAX_CALL_TOKENS:,} tokens, and a sequence {MAX_LENGTH:,}."
-            )
+            most = self._resources.limits.steps_per_second
+            raise EnclaveError(f"A client may send {most:,} steps a second.")
+        if tokens > MAX_CALL_TOKENS:
+            raise EnclaveError(f"A call may hold {MAX_CALL_TOKENS:,} tokens.")
+
+    def _checked_sequences(self, step: RaggedStep, ids: Ints) -> Iterator[Job | SemiOpenError]:
+        """Checks that the step passes as a whole are not made again for each sequence."""
+        limits, dtype, start = self._resources.limits, step.dtype, 0
+        sizes = [(each.length, each.past.length if each.past else 0) for each in step.sequences]
+        largest = step_of_size(dtype, 1, *map(max, zip(*sizes, strict=True)))
+        needed = self._engine.memory_needed(largest, largest.length)
+        all_fit = needed <= min(limits.step_bytes, limits.cache_bytes)
+        all_known, forgets = self._are_known(ids), self._engine.forgets_past(dtype)
+        for each, (length, past_length) in zip(step.sequences, sizes, strict=True):
+            tokens, piece = Tokens(ids[:, start : start + length], None, None), length
+            start += length
+            try:
+                _check_length(past_length + length)
+                if not all_known:
+                    self._check_ids(tokens.ids)
+                if not all_fit:
+                    piece = self._checked_piece(step_of_size(dtype, 1, length, past_length), tokens)
+                if forgets and each.past:
+                    piece = 1
+                yield self._job(tokens, dtype, each.past, True, piece, may_join=piece == length)
+            except SemiOpenError as error:
+                yield error.with_traceback(None)
+
+    def _job(
+        self,
+        tokens: Tokens,
+        dtype: Dtype,
+        past: Past | None,
+        keep: bool,
+        piece: int,
+        may_join: bool,
+    ) -> Job:
+        if past is None:
+            return Job(tokens, dtype, 0, lambda: None, keep, piece, may_join)
+        held = functools.partial(self._checked_past, past, len(tokens.ids), dtype)
+        held()
+
+        def selected() -> State:
+            return held().select(past.rows, past.length)
+
+        return Job(tokens, dtype, past.length, selected, keep, piece, may_join)
+
+    @contextmanager
+    def _answering(
+        self, pasts: dict[Job, Past | None]
+    ) -> Iterator[dict[Job, Answer | SemiOpenError]]:
+        """Charge for jobs that have passed every check, and compute them."""
+        resources, held_bytes, tokens = self._resources, 0, 0
+        for job in pasts:
+            rows, length = job.tokens.ids.shape
+            output_bytes = length * self._engine.width * DTYPE_BYTES[job.dtype]
+            held_bytes += rows * (output_bytes + job.past_length + length)
+            tokens += rows * length
+        with _keeping_engine_errors_inside():
+            groups = grouped(list(pasts), self._engine, resources.limits.step_bytes)
+        answers: dict[Job, Answer | SemiOpenError] = {}
+        with resources.in_hand.holding(held_bytes):
+            resources.meter.spend(tokens)
+            # A group at a time, so that its states are within the cache's limit before the next.
+            for group in groups:
+                resources.scheduler.run(group)
+                for job in group:
+                    answers[job] = self._answer(job, pasts[job])
+            yield answers
+
+    def _answer(self, job: Job, past: Past | None) -> Answer | SemiOpenError:
+        outcome, job.outcome = job.outcome, None
+        if not isinstance(outcome, tuple):  # Its state was evicted as it waited, or a layer failed.
+            self._resources.meter.refund(job.tokens.ids.size)
+            return _told(outcome)
+        output, state = outcome
+        return output, self._states.add(self, state, job.dtype, past) if state else None
+
+    def _checked_piece(self, step: Step, tokens: Tokens) -> int:
+        piece = self._largest_piece(step, tokens)
+        if step.keep:
+            self._check_room_for_state(step, piece)
+        return piece
 
     def _largest_piece(self, step: Step, tokens: Tokens) -> int:
         """How many of each row's tokens to compute at a time: all of them, where they fit."""
@@ -160,28 +253,34 @@ class Session:
 
     def _checked_tokens(self, step: Step, body: bytearray) -> Tokens:
         ids, positions, attended = decode_tokens(step, body)
-        if ids.min() < 0 or ids.max() >= self._engine.vocabulary:
-            raise EnclaveError(
-                f"A token id is outside the vocabulary of {self._engine.vocabulary:,}.",
-                "Use the package's own tokenizer.",
-            )
+        self._check_ids(ids)
         # OPT gives padding the position -1.
         if positions is not None and (positions.min() < -1 or positions.max() >= MAX_LENGTH):
             raise EnclaveError(f"A position is outside the range -1 to {MAX_LENGTH - 1:,}.")
         return Tokens(ids, positions, attended)
 
-    def _checked_past(self, step: Step, past: Past) -> State:
-        state, length, dtype = self._states.get(self, past.state)
+    def _are_known(self, ids: Ints) -> bool:
+        return bool(ids.min() >= 0 and ids.max() < self._engine.vocabulary)
+
+    def _check_ids(self, ids: Ints) -> None:
+        if not self._are_known(ids):
+            raise EnclaveError(
+                f"A token id is outside the vocabulary of {self._engine.vocabulary:,}.",
+                "Use the package's own tokenizer.",
+            )
+
+    def _checked_past(self, past: Past, batch: int, dtype: Dtype) -> State:
+        state, length, filled_in = self._states.get(self, past.state)
         rows = state.shape[0]
-        if len(past.rows) != step.batch or max(past.rows) >= rows or past.length > length:
+        if len(past.rows) != batch or max(past.rows) >= rows or past.length > length:
             raise EnclaveError("The step continues rows or tokens that its cache does not have.")
         if past.length < length and not state.is_croppable:
             raise EnclaveError(
                 "The sealed layers' state cannot be cut back.", "Send the earlier tokens again."
             )
-        if dtype != step.dtype:
+        if filled_in != dtype:
             raise EnclaveError(
-                f"The cache was filled in {dtype} and cannot continue in {step.dtype}.",
+                f"The cache was filled in {filled_in} and cannot continue in {dtype}.",
                 "Start a new cache.",
             )
         return state

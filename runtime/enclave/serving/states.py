@@ -82,13 +82,19 @@ class StateStore:
                     self._point(handle, new, parent.lengths.pop(handle))
         if not parent.lengths:
             self._drop(parent)
-        elif continued.state in parent.lengths:  # It was reordered or cropped, or is recurrent.
+        elif (
+            parent.lengths.get(continued.state) == max(parent.lengths.values())
+            and 2 * continued.length >= parent.lengths[continued.state]
+        ):  # It was reordered or cropped, or is recurrent. One that only lent a prefix is live.
             self._in_order_of_eviction.move_to_end(parent, last=False)
 
     def _trim(self) -> None:
         """A prefix that is still wanted would otherwise pin all that was once made from it."""
         for held in self._in_order_of_eviction:
-            if (length := max(held.lengths.values())) < held.state.shape[1]:
+            length = max(held.lengths.values())
+            # A state is admitted by the size of its tokens, and may have come with spare room.
+            is_too_roomy = held.state.nbytes > self._max_bytes
+            if length < held.state.shape[1] or is_too_roomy:
                 self._bytes -= held.state.nbytes
                 held.state = held.state.shortened(length)
                 self._bytes += held.state.nbytes

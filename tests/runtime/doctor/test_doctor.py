@@ -119,16 +119,16 @@ def test_an_enclave_is_reached_and_held_to_the_package(site, monkeypatch):
     monkeypatch.setenv("SEMIOPEN_HOME", str(site.builder_home))
     assert "runs tiny-llama 1 under seal" in problems(semiopen.rekey(site.package).output)
 
-    for versions, older in (((2, 3), "enclave"), ((0,), "client")):
+    for versions, older in (((3, 4), "enclave"), ((0,), "client")):
         monkeypatch.setattr(connection, "STEP_PROTOCOLS", versions)
         with pytest.raises(semiopen.ProtocolError, match=f"Upgrade semiopen in the {older}"):
             semiopen.enclave_status(server.file)
         assert f"so the {older} is too old" in problems(site.package)
-    monkeypatch.setattr(connection, "agree", lambda *_: 2)  # A client that does not look.
+    monkeypatch.setattr(connection, "agree", lambda *_: 3)  # A client that does not look.
     with pytest.raises(semiopen.ProtocolError, match="so the enclave is too old"):
         semiopen.enclave_status(server.file)
     monkeypatch.setattr(connection, "agree", protocols.agree)
-    monkeypatch.setattr(connection, "STEP_PROTOCOLS", (1, 2))
+    monkeypatch.setattr(connection, "STEP_PROTOCOLS", (1, 3))
     assert problems(site.package) == ""
     server.stop()
     assert "cannot be reached" in problems(site.package)

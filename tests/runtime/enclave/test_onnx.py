@@ -212,7 +212,7 @@ def test_waiting_clients_go_together_and_each_gets_its_own_answer(onnx_package, 
         sizes.append(-len(calls))
         raise RuntimeError
 
-    engine.run = lambda *given: gate.wait() and run(*given)
+    engine.run = lambda *given: gate.wait(60) and run(*given)
     merging = [lambda calls: sizes.append(len(calls)) or together(calls)] * 2 + [failing]
     for left, engine.run_together in zip((3, 2, 1), merging, strict=True):
         gate.clear()
@@ -220,7 +220,7 @@ def test_waiting_clients_go_together_and_each_gets_its_own_answer(onnx_package, 
             pool.submit(send, 0, prompts())  # Keeps the engine busy while the others arrive.
             wait_until(lambda: resources.scheduler._is_busy)
             futures = [pool.submit(advance, n, state, left) for n, state in enumerate(states)]
-            wait_until(lambda: len(resources.scheduler._queue) == 6)
+            wait_until(lambda: len(resources.scheduler._queue) == 7)
             gate.set()
         states = [future.result() for future in futures]
     assert sizes == [6, 6, -6]

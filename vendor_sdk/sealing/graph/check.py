@@ -14,8 +14,7 @@ from semiopen.formats.package.shard import PlainTensor
 from semiopen.formats.package.tensor_files import TensorSource
 from semiopen.formats.wire.frames import Tokens
 from semiopen.runtime.architecture.stack import unsupported
-from semiopen.runtime.client.calls import make_step
-from semiopen.runtime.enclave.engines.interface import Call, Engine, State
+from semiopen.runtime.enclave.engines.interface import Call, Engine, Result, State
 from semiopen.runtime.enclave.engines.onnx_engine import OnnxEngine
 from semiopen.vendor_sdk.sealing.graph.extra import SMALL_SHARD_BYTES, WITHOUT_ONNX
 from semiopen.vendor_sdk.sealing.graph.late_widening import late_onnx_engine
@@ -41,7 +40,7 @@ def check_graph(
     can_crop = not any(layer.states for layer in layers)
     is_small = sum(each.spec.nbytes for each in entries) <= SMALL_SHARD_BYTES
 
-    if not can_crop and _forgets_state(ReferenceEngine(entries, depth)):
+    if not can_crop and ReferenceEngine(entries, depth).forgets_past("float32"):
         cause = "its stock scan forgets the state when given several tokens, and a graph would not"
         raise unsupported(config.model_type, cause, WITHOUT_ONNX)
 
@@ -59,14 +58,16 @@ def check_graph(
         raise unsupported(config.model_type, reason, WITHOUT_ONNX)
 
 
-def _forgets_state(engine: Engine) -> bool:
-    tokens = Tokens(np.zeros((1, 2), np.int32), None, None)
-    return not engine.can_split(make_step(tokens, "float32", None, True, [])[0], tokens)
-
-
 def _chooses_experts(entries: Sequence[TensorSource]) -> bool:
     graph = next(each for each in entries if each.spec.name == GRAPH_ENTRY).whole()
     return any(node.op_type == "TopK" for node in onnx.load_from_string(bytes(graph)).graph.node)
+
+
+def _merged(engine: Engine, calls: list[Call]) -> list[Result]:
+    """The reference always goes a call at a time."""
+    if isinstance(engine, OnnxEngine) and engine.batching("float32").pads_pasts:
+        return engine.run_together(calls)
+    return [engine.run(call.tokens, call.dtype, call.past, keep=True) for call in calls]
 
 
 def _probe(
@@ -102,7 +103,7 @@ def _probe(
     pasts: Sequence[State | None] = (long, state.select([1], _LENGTH))
     for case in ("in a merged step", "after a merged step"):
         calls = [Call(tokens(1, 1), "float32", past) for past in pasts]
-        outputs, pasts = zip(*engine.run_together(calls), strict=True)
+        outputs, pasts = zip(*_merged(engine, calls), strict=True)
         yield case, np.stack([np.frombuffer(each, np.float32) for each in outputs])
     for window in windows:
         output, state = run(1, window + _LENGTH - 1, keep=True)
