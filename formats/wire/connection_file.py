@@ -11,6 +11,7 @@ from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.files import StrPath, read_given
 from semiopen.formats.licensing.key_release import TeeName
 
+MIN_TOKEN_LENGTH, MAX_TOKEN_LENGTH = 32, 256
 _MAX_FILE_BYTES = 64 << 10
 _HOST_AND_PORT = re.compile(
     r"(?:\[([\w:.%]{2,60})\]|([\w-]{1,63}(?:\.[\w-]{1,63})*\.?)):(\d{1,5})", re.ASCII
@@ -22,7 +23,9 @@ class ConnectionFile(Document):
     model_config = ConfigDict(extra="ignore")
 
     addresses: Annotated[list[str], Field(min_length=1, max_length=64)]
-    access_token: Annotated[str, Field(min_length=32, max_length=256, repr=False)]
+    access_token: Annotated[
+        str, Field(min_length=MIN_TOKEN_LENGTH, max_length=MAX_TOKEN_LENGTH, repr=False)
+    ]
     root_key: Base64
     name: Label
     version: Label

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import secrets
 import sys
 from collections.abc import Callable, Sequence
@@ -9,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from semiopen.formats.errors import EnclaveError, LicenseError, SemiOpenError
-from semiopen.formats.files import StrPath, user_path, write_private
+from semiopen.formats.files import StrPath, read_given, user_path, write_private
 from semiopen.formats.licensing.license import License, read_license
 from semiopen.formats.package.signed import SignedPackage, open_package
 from semiopen.formats.signing import PublicKey
 from semiopen.formats.wire.connection_file import (
+    MAX_TOKEN_LENGTH,
+    MIN_TOKEN_LENGTH,
     ConnectionFile,
     parse_address,
     read_connection_file,
@@ -35,6 +38,7 @@ _log = logging.getLogger("semiopen.enclave")
 
 # Beside the code, so that whatever measures the one measures the other.
 IMAGE_ROOT_KEY = Path(sys.prefix, "etc", "semiopen", "root.pem")
+_MAX_TOKEN_FILE_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class ServeOptions:
     step_mib: int = Limits.step_bytes >> 20
     max_clients: int = Limits.clients
     max_steps_per_second: int = Limits.steps_per_second
+    access_token_file: StrPath | None = None
 
     @property
     def limits(self) -> Limits:
@@ -80,7 +85,7 @@ def serve(
     identity = _identity(signed, licensed, image_root, pinned_root)
     source = _grant_source(options, signed, licensed, own_keys)
     path = user_path(options.connection_file).absolute()
-    token = _access_token(path, signed)
+    token = _access_token(path, signed, options.access_token_file)
     for address in options.advertise:
         parse_address(address)
     with contextlib.ExitStack() as stack:
@@ -165,12 +170,32 @@ def _grant_source(
     return HttpGrantSource(broker)
 
 
-def _access_token(path: Path, package: SignedPackage) -> str:
-    """The last run's token, so that clients with a copy of its file outlast a restart."""
+def _access_token(path: Path, package: SignedPackage, token_file: StrPath | None) -> str:
+    """By default the last run's, so that clients with a copy of its file outlast a restart."""
     if not path.parent.is_dir():
         raise EnclaveError(f"There is no folder {path.parent} for the connection file.")
-    if path.exists():
-        before = read_connection_file(path)  # Raises, so that no other file is overwritten.
-        if before.package_id == package.manifest.package_id:
-            return before.access_token
+    # This raises for any other kind of file, so that none is overwritten.
+    before = read_connection_file(path) if path.exists() else None
+    if token_file is not None:
+        return _read_token(token_file)
+    if before is not None and before.package_id == package.manifest.package_id:
+        return before.access_token
     return secrets.token_urlsafe(32)
+
+
+def _read_token(file: StrPath) -> str:
+    data = read_given(file, _MAX_TOKEN_FILE_BYTES, "The access token file")
+    token = data.decode("utf-8-sig", "replace").strip()
+    if not token:
+        fault = "is empty"
+    elif not re.fullmatch("[!-~]+", token):
+        fault = "holds more than one line of ASCII without spaces"
+    elif not MIN_TOKEN_LENGTH <= len(token) <= MAX_TOKEN_LENGTH:
+        fault = f"holds too {'short' if len(token) < MIN_TOKEN_LENGTH else 'long'} a token"
+    else:
+        return token
+    raise EnclaveError(
+        f"The access token file {file} {fault}.",
+        f"Save {MIN_TOKEN_LENGTH} to {MAX_TOKEN_LENGTH} random characters in it as UTF-8, "
+        "as from `openssl rand -hex 32`.",
+    )

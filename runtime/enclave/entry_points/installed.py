@@ -23,6 +23,7 @@ def serve_enclave(
     step_mib: int = ServeOptions.step_mib,
     max_clients: int = ServeOptions.max_clients,
     max_steps_per_second: int = ServeOptions.max_steps_per_second,
+    access_token_file: StrPath | None = None,
 ) -> None:
     """Make this process the enclave of a package's folder, until interrupted or the lease ends.
 

@@ -47,6 +47,11 @@ def enclave() -> None:
     "--connection-file", metavar="FILE", help="Where to write it.  [default: enclave.json]"
 )
 @click.option(
+    "--access-token-file",
+    metavar="FILE",
+    help="Take the clients' access token from it.  [default: the last run's, or a new one]",
+)
+@click.option(
     "--listen",
     metavar="ADDRESS",
     multiple=True,
