@@ -89,12 +89,13 @@ class Leasing:
                 if str(error) != self.meter.trouble:
                     _log.warning("The lease was not renewed. %s", error)
                 self.meter.note_trouble(str(error))
-                self.meter.pause(min(pause, max(0.5, longest_pause)))
-                pause = min(2 * pause, _MAX_PAUSE_SECONDS)
             else:
-                pause = 0.5
-                if lease is not None and not lease.tokens:
-                    self.meter.pause(0.5)  # A call that no lease can satisfy must not spin this.
+                if lease is None or lease.tokens:
+                    pause = 0.5
+                    continue
+            # Also after a lease of no tokens, or a call that none can satisfy would spin this.
+            self.meter.pause(min(pause, max(0.5, longest_pause)))
+            pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     def _ask(self) -> ReleasedKey:
         # A request is repeated unchanged until it is answered, so that the ledger can recognise

@@ -29,6 +29,7 @@ class Meter:
         self._renew_at = math.inf
         self._renew_below = 0
         self._is_short = False  # A call has wanted more tokens than there were.
+        self._refusal: str | None = None  # Of the last call, until more tokens come.
         self._is_closed = False
         self._attempts = 0
         self._waiting: list[object] = []
@@ -58,9 +59,11 @@ class Meter:
                 seconds = max(seconds, self._deadline - steady_clock())
             self._lease = lease
             self._left += lease.tokens
+            if lease.tokens:
+                self._refusal = None
             self._deadline = steady_clock() + seconds
             self._renew_at = steady_clock() + seconds / 2
-            # With the allowance spent, only a call that falls short asks again for tokens.
+            # With the allowance spent, it asks again for tokens only once it has too few.
             self._renew_below = lease.lease_tokens // 2 if lease.license_tokens_left else 0
             self._attempted(None)
 
@@ -82,6 +85,7 @@ class Meter:
             if self.has_ended:
                 raise LicenseError(f"The enclave's lease has ended. {self._trouble or ''}".strip())
             self._used += tokens
+            self._refusal = None
             if self._lease is not None:
                 self._left -= tokens
                 if self._left < self._renew_below:
@@ -118,7 +122,10 @@ class Meter:
                     if is_late or (
                         self._attempts >= last_attempt and (self._trouble or not may_come)
                     ):
-                        raise self._too_few(tokens, lease)
+                        refusal = self._too_few(tokens, lease)
+                        if tokens <= lease.lease_tokens:
+                            self._refusal = str(refusal)
+                        raise refusal
                 self._changed.wait(give_up - steady_clock())
         finally:
             if turn in self._waiting:
@@ -140,8 +147,12 @@ class Meter:
         """Wait until half of the lease's tokens or time is gone. False once it has ended."""
         with self._changed:
             while not self.has_ended:
+                # Health checks keep calls away from a spent enclave, so it looks for a top-up
+                # unasked. Across an air gap, that would use up the licence's nonces.
+                is_spent = self._can_wait and (self._refusal is not None or not self._left)
                 if (
                     self._is_short
+                    or is_spent
                     or self._left < self._renew_below
                     or steady_clock() >= self._renew_at
                 ):
@@ -179,6 +190,8 @@ class Meter:
                 notices["lease_tokens"] = (
                     f"The enclave's lease has {self._left:,} tokens left.{why}"
                 )
+            if self._refusal is not None:
+                notices["spent"] = f"The enclave refused its last call. {self._refusal}"
             if (left := self._left + lease.license_tokens_left) < lease.license_tokens / 10:
                 notices["license_tokens"] = f"The licence has {left:,} tokens left."
             if lease.license_expires - time.time() < _EXPIRY_NOTICE_SECONDS:
