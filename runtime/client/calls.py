@@ -184,6 +184,7 @@ class EnclaveClient:
         """If it `waits`, a call outlasts a restart of the enclave."""
         self.locator = locator
         self.connection_count = 0
+        self.protocol = 0  # That of the newest connection.
         self._waits = waits
         self._notices: dict[str, str] = {}
         self._reset()
@@ -336,6 +337,7 @@ class EnclaveClient:
         if self._connection is None:
             self._connection = connect_to_first(self.locator.endpoints())
             self.connection_count += 1
+            self.protocol = self._connection.protocol
             self._close = weakref.finalize(self, self._connection.close)
             self._warn_of(self._connection.welcome.notices)
         return self._connection

@@ -24,6 +24,12 @@ from semiopen.runtime.enclave.entry_points.child import STOP_SECONDS, Launch
 _MAX_SOCKET_FOLDER_BYTES = 70  # A Unix socket's whole path must fit in about 100.
 
 
+def socket_folder() -> str:
+    """A new folder that only this user can enter."""
+    short_enough = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
+    return tempfile.mkdtemp(prefix="semiopen-", dir=None if short_enough else "/tmp")  # noqa: S108
+
+
 class ChildEnclave:
     """The child starts at once, loads while the caller does, and ends with this object."""
 
@@ -57,8 +63,7 @@ class ChildEnclave:
         return [self]
 
     def _start(self) -> None:
-        short_enough = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
-        folder = tempfile.mkdtemp(prefix="semiopen-", dir=None if short_enough else "/tmp")  # noqa: S108
+        folder = socket_folder()
         socket = str(Path(folder, "socket"))
         self._endpoint = Endpoint(f"unix:{socket}", self._expected, secrets.token_urlsafe(32))
         self._reported = False

@@ -139,12 +139,36 @@ def take_adapter(load_options: dict[str, Any]) -> tuple[str | None, dict[str, An
     return adapter_options.pop("_adapter_model_path", None), adapter_options
 
 
+# These log a failure in the model's process, with its traceback.
+SERVER_LOGGERS = ("transformers.cli.serving.model_manager", "transformers.cli.serving.utils")
+
+
 def offer_to_the_server(model_class: type) -> None:
     """`transformers serve` takes the class named in `architectures` from transformers itself."""
     from transformers.cli.serving import model_manager
 
     # Importing parts of transformers can replace its entry in sys.modules, so this is the server's.
     setattr(vars(model_manager)["transformers"], model_class.__name__, model_class)
+
+
+def add_to_the_servers_app(middleware: Any) -> None:
+    """Within the server's own middleware, which then also treats the answers that this gives."""
+    from transformers.cli.serving import server
+
+    build = server.build_server
+
+    def build_with_it(*args: Any, **options: Any) -> Any:
+        app = build(*args, **options)
+        app.user_middleware.append(middleware)
+        return app
+
+    server.build_server = build_with_it
+
+
+def served_error(text: str) -> tuple[str, str]:
+    """The type's name and the words of an error, from the text that leaves the model's process."""
+    name, _, words = text.partition(": ")
+    return name, words
 
 
 def in_loading_order(names: Iterable[str]) -> list[str]:

@@ -13,7 +13,7 @@ from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.files import StrPath
 from semiopen.formats.package.file_kinds import has_tokenizer
 from semiopen.runtime.architecture.devices import pick_device
-from semiopen.runtime.model.loading import SemiOpenModel
+from semiopen.runtime.model.loading import SemiOpenModel, reuse_prefixes
 
 
 class _Cancelled(StoppingCriteria):
@@ -29,6 +29,7 @@ class Chat:
 
     `system` is the system message, `device` is a torch device, and `load_options` go to
     `SemiOpenModel.from_pretrained`. A model with no chat template continues each prompt on its own.
+    A later turn costs the licence only its new tokens.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Chat:
     ) -> None:
         load_options["head"] = "causal-lm"  # And not whichever a fine-tune was saved with.
         self.model = SemiOpenModel.from_pretrained(package, **load_options).to(pick_device(device))
+        reuse_prefixes(self.model)
         folder = self.model.semiopen_folder
         if not has_tokenizer(folder):
             raise SemiOpenError(f"{package} has no tokenizer, so it takes token ids but no text.")

@@ -25,6 +25,7 @@ from semiopen.runtime.architecture.heads import stock_class
 from semiopen.runtime.architecture.layer_output import expects_tuple, token_shape
 from semiopen.runtime.architecture.stack import build_config, find_stack
 from semiopen.runtime.client.calls import Boundary
+from semiopen.runtime.client.sequences.boundary import ReusingBoundary
 from semiopen.runtime.compat.peft import CONFIGS_ATTRIBUTE
 from semiopen.runtime.compat.transformers import (
     JUDGED_BY_MODULE,
@@ -312,6 +313,11 @@ class SemiOpenModel:
         if unties:
             untie_head(model)
         return model, info
+
+
+def reuse_prefixes(model: SemiOpenModel) -> ReusingBoundary:
+    """For a model that holds conversations, each turn of which repeats those before it."""
+    return model._stitch.reuse_prefixes(model.config)  # noqa: SLF001
 
 
 @functools.cache

@@ -1,9 +1,10 @@
 """Joining a stock model's forward pass to the enclave, through proxies for its sealed layers."""
 
 import inspect
+import math
 import threading
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers.cache_utils import Cache
 
 from semiopen.formats.errors import SealedError
-from semiopen.formats.wire.frames import DTYPE_BYTES, Dtype, Ints, Tokens
+from semiopen.formats.wire.frames import DTYPE_BYTES, MAX_LENGTH, Dtype, Ints, Tokens
 from semiopen.runtime.architecture.slots import bottom_slots
 from semiopen.runtime.architecture.stack import (
     find_stack,
@@ -20,7 +21,8 @@ from semiopen.runtime.architecture.stack import (
     make_rotary_stateless,
     rotary_depends_on_length,
 )
-from semiopen.runtime.client.calls import Boundary
+from semiopen.runtime.client.calls import Boundary, EnclaveClient
+from semiopen.runtime.client.sequences.boundary import ReusingBoundary
 from semiopen.runtime.compat.torch import is_being_traced
 from semiopen.runtime.compat.transformers import attention_implementation
 from semiopen.runtime.guards.config_watch import ConfigWatch
@@ -103,6 +105,14 @@ class Stitch:
         self.listen_last(owner, nn.Module.register_forward_pre_hook)
         intercept(owner, "register_forward_pre_hook", self.listen_last)
         owner.register_forward_hook(self.after, always_call=True)
+
+    def reuse_prefixes(self, config: Any) -> ReusingBoundary:
+        """From now on, a generation is not charged for a prefix that an earlier one has sent."""
+        client, width = cast(EnclaveClient, self.boundary), math.prod(self._token_shape)
+        self.boundary = ReusingBoundary(
+            client, width, self._uncroppable is None, _unscaled_length(config)
+        )
+        return self.boundary
 
     def listen_last(self, owner: nn.Module, register: Any, *args: Any, **options: Any) -> Any:
         """Add any other hook, then `before` behind it, to see the inputs as that leaves them."""
@@ -331,6 +341,17 @@ def _is_unused(past_length: int, tokens: Tokens) -> bool:
     """Whether a cache is just the one that a training pass makes by default and then drops."""
     # With a cache, transformers does not keep packed sequences apart, so the output would differ.
     return torch.is_grad_enabled() and not past_length and not tokens.is_restarting
+
+
+def _unscaled_length(config: Any) -> int:
+    """Up to so many tokens, rotary scaling that depends on the length is the same for all."""
+    if not rotary_depends_on_length(config):
+        return MAX_LENGTH
+    rotary = config.rope_parameters
+    if "rope_type" not in rotary:  # Each kind of layer has its own.
+        return 0
+    context: int = config.max_position_embeddings
+    return min(context, int(rotary.get("original_max_position_embeddings", context)))
 
 
 def _wire_dtype(embedded: torch.Tensor) -> Dtype:

@@ -4,20 +4,12 @@ That server ignores `auto_map`, so it must be given the class. It loads the mode
 process, which imports this module again, so that is done on import and not in `main`.
 """
 
-import typer
-from transformers.cli.serve import Serve
-
 from semiopen import SemiOpenModel
 from semiopen.runtime.compat.transformers import offer_to_the_server
+from semiopen.runtime.endpoint.command import log_own_errors_in_a_line, main
 
 offer_to_the_server(SemiOpenModel)
-
-
-def main() -> None:
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command()(Serve)
-    app(prog_name="python -m semiopen.serve")
-
+log_own_errors_in_a_line()
 
 if __name__ == "__main__":
     main()

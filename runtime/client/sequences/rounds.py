@@ -79,6 +79,10 @@ class Rounds:
                 chosen[work] = job if job.end > first.end else first
             else:
                 first.end = min(first.end, common_length(first.want.tokens, job.want.tokens))
+        if not self._can_crop and self._client.protocol == 1:
+            # There, some recurrences ignore their state when they are given several tokens.
+            for job in chosen.values():
+                job.end = job.start + 1 if job.past else job.end
         return list(chosen.values())
 
     def _plan(self, job: _Job) -> Hashable:

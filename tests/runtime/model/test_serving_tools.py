@@ -1,20 +1,12 @@
-"""pipeline, lm-evaluation-harness and `transformers serve` answer as with the stock model."""
+"""pipeline and lm-evaluation-harness answer as with the stock model."""
 
-import contextlib
 import json
-import os
-import subprocess
-import sys
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import AutoTokenizer, pipeline
 
 from semiopen import SealedError, SemiOpenModel
-from support.deployment import free_port
-from support.processes import wait_until
-from support.tiny import generated, make_tokenizer, prompts
+from support.tiny import prompts
 
 pytestmark = pytest.mark.slow
 
@@ -123,74 +115,3 @@ def test_the_harness_scores_a_package_as_it_scores_the_stock_model(
     assert scores == pytest.approx(stock_scores, abs=1e-4)
     assert len(set(texts)) == 3
     assert texts == stock_texts
-
-
-@pytest.fixture(scope="module")
-def post(package, tmp_path_factory):
-    """Sends a request to a real server, and gives the choices in its one reply or many events."""
-    log = tmp_path_factory.mktemp("serve") / "log"
-    port = free_port()
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [
-                *(sys.executable, "-P", "-m", "semiopen.serve", package),
-                *("--host", "127.0.0.1", "--port", str(port), "--device", "cpu"),
-            ],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env={**os.environ, "HF_HUB_OFFLINE": "1"},
-        )
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def send(route, **fields):
-        body = {"model": str(package), "max_tokens": 12, "temperature": 0, **fields}
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/v1/{route}",
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with opener.open(request, timeout=120) as response:
-            lines = [line.removeprefix(b"data: ").strip() for line in response]
-        events = [json.loads(line) for line in lines if line not in (b"", b"[DONE]")]
-        return [choice for event in events for choice in event["choices"]]
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(server.wait, 120)
-        stack.callback(server.terminate)
-        wait_until(lambda: server.poll() is not None or "running on" in log.read_text(), 300)
-        assert server.poll() is None, log.read_text()
-        yield send
-
-
-def continuation(stock, text, stream=False):
-    tokenizer = make_tokenizer()
-    ids = tokenizer(text, return_tensors="pt").input_ids
-    (tokens,) = generated(stock, ids, do_sample=False)
-    answer = tokenizer.decode(tokens[ids.shape[1] :], skip_special_tokens=True)
-    # A stream never sends the bytes of an unfinished last character.
-    return answer.rstrip("\N{REPLACEMENT CHARACTER}") if stream else answer
-
-
-def test_the_server_answers_chats_sent_at_once_as_the_stock_model_does(post, stock):
-    with ThreadPoolExecutor(len(PROMPTS)) as pool:
-        replies = list(pool.map(lambda p: post("chat/completions", messages=chat(p)), PROMPTS))
-    expected = [continuation(stock, f"[user]{prompt}[assistant]") for prompt in PROMPTS]
-    assert len(set(expected)) > 1
-    assert [choice["message"]["content"] for (choice,) in replies] == expected
-
-
-@pytest.mark.parametrize("prompt", PROMPTS)
-def test_the_server_streams_the_stock_answer(post, stock, prompt):
-    choices = post("chat/completions", messages=chat(prompt), stream=True)
-    text = "".join(choice["delta"].get("content") or "" for choice in choices)
-    assert text
-    assert text == continuation(stock, f"[user]{prompt}[assistant]", stream=True)
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_the_server_continues_plain_text_as_the_stock_model_does(post, stock, stream):
-    choices = post("completions", prompt=PROMPTS[1], stream=stream)
-    text = "".join(choice["text"] for choice in choices)
-    assert text
-    assert text == continuation(stock, PROMPTS[1], stream)

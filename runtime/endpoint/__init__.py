@@ -1,0 +1,1 @@
+"""What `python -m semiopen.serve` adds to the server of transformers."""
