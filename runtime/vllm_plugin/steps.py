@@ -76,7 +76,7 @@ class Steps:
         return _PendingOutput(output, failures)
 
 
-class _PendingOutput(AsyncModelRunnerOutput):
+class _PendingOutput:
     def __init__(self, stock: Any, failures: Failures) -> None:
         self._stock, self._failures = stock, failures
 
@@ -85,3 +85,6 @@ class _PendingOutput(AsyncModelRunnerOutput):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
+
+
+AsyncModelRunnerOutput.register(_PendingOutput)  # Its other methods vary between releases.

@@ -37,6 +37,7 @@ def describe():
         "backend": "transformers" if config.model_config.using_transformers_backend() else "vllm",
         "layers_with_a_cache": len(config.compilation_config.static_forward_context),
         "worker": config.parallel_config.worker_cls,
+        "is_async": config.scheduler_config.async_scheduling,
         "name": config.model_config.served_model_name,
     }
 

@@ -41,7 +41,7 @@ class Engine:
 
 class Forks:
     def __init__(self, release, **settings):
-        self.release = release
+        self.options = usual_options(release)
         self._folder = tempfile.TemporaryDirectory()
         self._listener = Listener(f"{self._folder.name}/socket")
         settings = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **settings}
@@ -72,7 +72,7 @@ class Forks:
     @contextlib.contextmanager
     def engine(self, model, settings=None, **options):
         with self.process(**settings or {}) as engine:
-            engine.start(str(model), **usual_options(self.release) | options)
+            engine.start(str(model), **self.options | options)
             yield engine
 
     def close(self):

@@ -9,8 +9,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.platforms.cpu import CpuPlatform
 
-# Set this to keep the asynchronous scheduling that a GPU has by default, and a CPU turns off.
-AS_ON_A_GPU = "TEST_ASYNC_SCHEDULING"
+from support.under_vllm.releases import AS_ON_A_GPU
 
 
 def register():

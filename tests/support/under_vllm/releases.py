@@ -15,7 +15,9 @@ _FOLDERS = {
     "0.35": ["0.35.0", "interpreted"],
     NEWEST: ["0.36.0", "interpreted"],
 }
-RELEASES = list(_FOLDERS)
+
+# Set this to keep the asynchronous scheduling that a GPU has by default, and a CPU turns off.
+AS_ON_A_GPU = "TEST_ASYNC_SCHEDULING"
 
 # Without the first five, vLLM reports its usage and aims a socket at a public address.
 SETTINGS = {
