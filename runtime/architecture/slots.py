@@ -33,6 +33,24 @@ class Slot:
         return issubclass(self.stock_class, DynamicLayer)
 
     @property
+    def mask(self) -> str | None:
+        """The name of its attention's mask, among those that a model makes for each kind."""
+        if not self.has_keys:
+            return None
+        if self.is_recurrent:
+            return "sliding_attention" if self.window else "full_attention"
+        return self.kind
+
+    @property
+    def is_chunked(self) -> bool:
+        return self.kind == "chunked_attention"
+
+    @property
+    def states(self) -> int:
+        """How many convolutions or recurrences it may carry from token to token."""
+        return int(self.options["number_of_states"]) if self.is_recurrent else 0
+
+    @property
     def is_recurrent(self) -> bool:
         """Whether it holds the state of a convolution or a recurrence, whose size is fixed."""
         return is_recurrent_slot(self.stock_class)
@@ -42,6 +60,11 @@ class Slot:
         """Whether its first tokens alone are the state that those tokens left."""
         is_plain = self.stock_class in (DynamicLayer, DynamicSlidingWindowLayer)
         return is_plain or is_unused_slot(self.stock_class)
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether it holds at most keys, values and recurrent states. An indexer's holds more."""
+        return self.is_croppable or self.is_recurrent
 
     def empty(self) -> Any:
         return self.stock_class(**self.options)

@@ -11,7 +11,6 @@ from semiopen.formats.wire.frames import Bits
 from semiopen.runtime.architecture.slots import Slot
 
 _USE_2D = "Pass a 2-D attention_mask with 1 for tokens and 0 for padding."
-_MASKS_OF_HYBRIDS = {"hybrid": "full_attention", "hybrid_sliding": "sliding_attention"}
 
 
 def padding_bits(
@@ -23,9 +22,8 @@ def padding_bits(
     # Each kind of layer reads a mask in its own way, and a static cache comes with one for each.
     by_keys, by_recurrence = [], []
     for index, slot in _first_of_each_kind(slots):
-        if slot.has_keys:
-            kind = _MASKS_OF_HYBRIDS.get(slot.kind, slot.kind)
-            own = _mask_for(mask, kind, slot)
+        if slot.mask:
+            own = _mask_for(mask, slot.mask, slot)
             by_keys.append(_attention_bits(own, cache, index, slot, past_bits, length))
         if slot.is_recurrent:
             own = _mask_for(mask, "linear_attention" if slot.has_keys else slot.kind, slot)
@@ -47,7 +45,7 @@ def _first_of_each_kind(slots: Sequence[Slot]) -> list[tuple[int, Slot]]:
 def _mask_for(mask: Any, kind: str, slot: Slot) -> Any:
     if not isinstance(mask, Mapping):
         return mask
-    if kind not in mask or not (slot.is_croppable or slot.is_recurrent):
+    if kind not in mask or not slot.is_ordinary:
         raise SealedError(
             f"A ready-made mask cannot cross into the seal for layers of kind {slot.kind}.",
             _USE_2D + " Use a dynamic cache.",
@@ -117,7 +115,7 @@ def _reduce(visible: Bits, offset: int, slot: Slot, past_bits: Bits) -> Bits:
         seen = np.zeros((batch, offset + key_count), np.bool_)
         seen[:, offset:] = visible.any(axis=1)
         window = slot.window or total
-        if slot.kind == "chunked_attention":
+        if slot.is_chunked:
             seen[:, :past_length] = past_bits
             start = (seen.cumsum(axis=1) == 0).sum(axis=1)[:, None, None]  # Of each row's chunks.
             is_near = (keys - start) // window == (queries - start) // window

@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicCache
 
 from semiopen.formats.package.onnx_layout import mask_input
 from semiopen.runtime.architecture.skeleton import Skeleton
+from semiopen.runtime.architecture.slots import Slot, bottom_slots
 from semiopen.runtime.architecture.spans import run_to_stop, stop_above
 from semiopen.runtime.compat.transformers import attention_implementation
 from semiopen.vendor_sdk.compat.transformers import (
@@ -21,7 +22,6 @@ from semiopen.vendor_sdk.compat.transformers import (
     unwindowed_cache_layer,
 )
 from semiopen.vendor_sdk.sealing.graph.experts import GroupedProducts
-from semiopen.vendor_sdk.sealing.graph.layers import GraphLayer, has_attention
 from semiopen.vendor_sdk.sealing.graph.scans import scanning
 from semiopen.vendor_sdk.sealing.graph.weights import StoredWeights
 
@@ -52,7 +52,7 @@ class _ComplexAsPairs(TorchFunctionMode):
 class Bottom(nn.Module):
     """A first pass, with no past, finds out which states there are. Later ones take them."""
 
-    def __init__(self, skeleton: Skeleton, stored: StoredWeights, layers: list[GraphLayer]) -> None:
+    def __init__(self, skeleton: Skeleton, stored: StoredWeights, layers: list[Slot]) -> None:
         super().__init__()
         self._skeleton = skeleton  # No module, so the open layers' parameters are not traced.
         self._stored, self._layers = stored, layers
@@ -88,7 +88,7 @@ class Bottom(nn.Module):
                 kwargs=inputs | {"cache": cache, "use_cache": True},
                 tie_weights=False,
             )
-        slots: list[tuple[GraphLayer, Any]] = list(zip(self._layers, cache.layers, strict=True))
+        slots: list[tuple[Slot, Any]] = list(zip(self._layers, cache.layers, strict=True))
         after = {
             (index, key): state
             for index, (layer, slot) in enumerate(slots)
@@ -119,7 +119,7 @@ class Bottom(nn.Module):
     def _mask(self, masks: dict[str, torch.Tensor]) -> Any:
         """One mask, or one for each kind of layer, as the family's own code would make them."""
         config, unpadded = self._skeleton.model.config, masks.get("unpadded")
-        if not has_attention(config):
+        if not any(slot.has_keys for slot in bottom_slots(config, config.num_hidden_layers)):
             return unpadded
         visible = {name: mask for name, mask in masks.items() if mask is not unpadded}
         if attention_implementation(config) == "eager":
