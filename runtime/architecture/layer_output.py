@@ -1,5 +1,6 @@
 """Finding out, with no weights, what a model gives each of its layers and expects back."""
 
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -15,8 +16,6 @@ from semiopen.runtime.architecture.stack import (
 )
 
 _PROBE_SHAPE = (1, 2)
-_shapes: dict[str, tuple[int, ...]] = {}
-_answers: dict[type, bool] = {}
 
 
 class _Unpacked(Exception):
@@ -33,15 +32,24 @@ class _WatchedOutput(torch.Tensor):
         raise _Unpacked
 
 
+@dataclass(frozen=True)
+class _Handover:
+    token_shape: tuple[int, ...]
+    is_tuple: bool
+
+
+_by_config: dict[str, _Handover] = {}
+_tuples_by_family: dict[type, bool] = {}  # Asked of each layer, so spared a config's JSON.
+
+
 def expects_tuple(config: PreTrainedConfig) -> bool:
     """Older layers return their attention maps beside the states, and their model unpacks that.
 
-    Annotations cannot be trusted to say so. A model with no weights is run as far as its second
-    layer, to see what it does with the output of the first.
+    Annotations cannot be trusted to say so.
     """
-    if type(config) not in _answers:
-        _answers[type(config)] = _unpacks_first_output(_weightless(config))
-    return _answers[type(config)]
+    if type(config) not in _tuples_by_family:
+        _tuples_by_family[type(config)] = _handover(config).is_tuple
+    return _tuples_by_family[type(config)]
 
 
 def token_shape(config: PreTrainedConfig) -> tuple[int, ...]:
@@ -49,35 +57,41 @@ def token_shape(config: PreTrainedConfig) -> tuple[int, ...]:
 
     Some lay their streams end to end, so even a width need not be the config's hidden size.
     """
-    if (key := config.to_json_string(use_diff=False)) not in _shapes:
-        _shapes[key] = _first_input_shape(config)
-    return _shapes[key]
+    return _handover(config).token_shape
 
 
-def _first_input_shape(config: PreTrainedConfig) -> tuple[int, ...]:
-    stack = _weightless(config)
-    stack.layers[0].register_forward_pre_hook(stop_at_boundary, with_kwargs=True)
-    try:
-        _run_probe(stack)
-    except BoundaryReached as reached:
-        if reached.hidden.shape[:2] != _PROBE_SHAPE:
+def _handover(config: PreTrainedConfig) -> _Handover:
+    if (key := config.to_json_string(use_diff=False)) not in _by_config:
+        _by_config[key] = _probe(config)
+    return _by_config[key]
+
+
+@torch.no_grad()
+def _probe(config: PreTrainedConfig) -> _Handover:
+    """See what the first layer is given, and what becomes of its output before the second."""
+    stack, shapes, is_tuple = _weightless(config), [], False
+
+    def first_layer(*args: Any, **kwargs: Any) -> torch.Tensor:
+        hidden = layer_input(args, kwargs)
+        if hidden.shape[:2] != _PROBE_SHAPE:
             reason = "its layers pass on several residual streams, each as a batch of its own"
-            raise unsupported(config.model_type, reason) from None
-        return tuple(reached.hidden.shape[2:])
-    raise RuntimeError("its layers are not run in turn")
+            raise unsupported(config.model_type, reason)
+        shapes.append(tuple(hidden.shape[2:]))
+        return hidden.as_subclass(_WatchedOutput)
 
-
-def _unpacks_first_output(stack: Stack) -> bool:
-    first, second = stack.layers[:2]
-    first.forward = lambda *args, **kwargs: layer_input(args, kwargs).as_subclass(_WatchedOutput)
-    second.register_forward_pre_hook(stop_at_boundary, with_kwargs=True)
+    stack.layers[0].forward = first_layer
+    for second in stack.layers[1:2]:
+        second.register_forward_pre_hook(stop_at_boundary, with_kwargs=True)
+    ids = torch.ones(_PROBE_SHAPE, dtype=torch.long, device="cpu")
     try:
-        _run_probe(stack)
+        stack.owner(input_ids=ids, use_cache=False)
     except _Unpacked:
-        return True
+        is_tuple = True
     except BoundaryReached:
-        return False
-    raise RuntimeError("its layers are not run in turn")
+        pass
+    if not shapes:
+        raise RuntimeError("its layers are not run in turn")
+    return _Handover(shapes[0], is_tuple)
 
 
 def _weightless(config: PreTrainedConfig) -> Stack:
@@ -91,8 +105,3 @@ def _weightless(config: PreTrainedConfig) -> Stack:
         }
     )
     return skeleton.stack
-
-
-@torch.no_grad()
-def _run_probe(stack: Stack) -> None:
-    stack.owner(input_ids=torch.ones(_PROBE_SHAPE, dtype=torch.long, device="cpu"), use_cache=False)
