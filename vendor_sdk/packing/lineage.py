@@ -14,20 +14,26 @@ class Floor:
 
     layers: int = 1
     package: str = ""
+    kin_layers: int = 1  # What the floor would be under any other name.
 
     @classmethod
-    def of(cls, name: str, seals: Iterable[SealRecord], kin: Iterable[SealRecord] = ()) -> "Floor":
+    def of(cls, name: str, seals: Iterable[SealRecord], kin: Sequence[SealRecord] = ()) -> "Floor":
         namesakes = [seal for seal in seals if _is_named(seal, name)]
         deepest = max([*namesakes, *kin], key=lambda seal: seal.sealed_layers, default=None)
-        return cls() if deepest is None else cls(deepest.sealed_layers, _label(deepest))
+        if deepest is None:
+            return cls()
+        kin_layers = max((seal.sealed_layers for seal in kin), default=1)
+        return cls(deepest.sealed_layers, _label(deepest), kin_layers)
 
     def require(self, layers: int) -> None:
         if 1 <= layers < self.layers:
+            of_names = "Give an unrelated model another --name."
+            if layers < self.kin_layers:
+                of_names = "An adapter shares its base's weights, whatever their names."
             raise SemiOpenError(
                 f"{self.package} seals {self.layers} layers, so sealing only {layers} would ship "
                 f"{layer_words(range(layers, self.layers))} open.",
-                "Seal as many, or pass --allow-fewer-layers. Give an unrelated model "
-                "another --name.",
+                f"Seal as many, or pass --allow-fewer-layers. {of_names}",
             )
 
     def lift(self, layers: int) -> int:

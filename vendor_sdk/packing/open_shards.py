@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from semiopen.formats.package.manifest import SHARD_FILE
@@ -16,21 +15,17 @@ _MAX_SHARD_BYTES = 5 * 10**9
 _PIECES_IN_FLIGHT = 8
 
 
-@dataclass
-class Digests:
-    """SHA-256, by name."""
-
-    files: dict[str, str] = field(default_factory=dict)
-    tensors: dict[str, str] = field(default_factory=dict)
-
-
 def write_open_shards(
     folder: Path,
     tensors: Sequence[TensorSource],
     sealed_names: Sequence[str],
+    hashes: dict[str, str],
     on_bytes: Callable[[int], None],
-) -> Digests:
-    """Write the shards and their index, reading each byte once."""
+) -> dict[str, str]:
+    """Write the shards and their index, reading each byte once. Returns each shard's SHA-256.
+
+    `hashes` gains that of each tensor that it lacks.
+    """
     groups: list[list[TensorSource]] = [[]]
     size = 0
     for tensor in tensors:
@@ -40,12 +35,12 @@ def write_open_shards(
         groups[-1].append(tensor)
         size += tensor.spec.nbytes
 
-    digests = Digests()
+    digests = {}
     weight_map = dict.fromkeys(sealed_names, SHARD_FILE)
     for number, group in enumerate(groups, 1):
         # Numbered even when alone: stock loaders prefer a model.safetensors to the index.
         name = f"model-{number:05d}-of-{len(groups):05d}.safetensors"
-        _write_shard(folder / name, group, digests, on_bytes)
+        digests[name] = _write_shard(folder / name, group, hashes, on_bytes)
         weight_map |= {tensor.spec.name: name for tensor in group}
     total = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     write_index(folder, weight_map, total)
@@ -53,16 +48,18 @@ def write_open_shards(
 
 
 def _write_shard(
-    path: Path, tensors: list[TensorSource], digests: Digests, on_bytes: Callable[[int], None]
-) -> None:
+    path: Path, tensors: list[TensorSource], hashes: dict[str, str], on_bytes: Callable[[int], None]
+) -> str:
     # Widest first, so that every tensor is aligned when the file is mapped.
     ordered = sorted(tensors, key=lambda tensor: -DTYPE_BYTES[tensor.spec.dtype])
     header = encode_header((tensor.spec for tensor in ordered), {"format": "pt"})
-    whole, each = hashlib.sha256(header), {tensor.spec.name: hashlib.sha256() for tensor in ordered}
+    whole = hashlib.sha256(header)
+    each = {t.spec.name: hashlib.sha256() for t in ordered if t.spec.name not in hashes}
 
     def hash_piece(name: str, piece: memoryview) -> None:
         whole.update(piece)
-        each[name].update(piece)
+        if name in each:
+            each[name].update(piece)
 
     hashing: deque[Future[None]] = deque()
     # One thread, so that the pieces are hashed in order while the next are being copied.
@@ -80,5 +77,5 @@ def _write_shard(
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     for future in hashing:
         future.result()
-    digests.files[path.name] = whole.hexdigest()
-    digests.tensors |= {name: digest.hexdigest() for name, digest in each.items()}
+    hashes |= {name: digest.hexdigest() for name, digest in each.items()}
+    return whole.hexdigest()

@@ -27,7 +27,7 @@ from semiopen.vendor_sdk.keys.records import SealRecord
 from semiopen.vendor_sdk.packing.depth_choice import Audited, ChosenDepth, choose_depth, read_depth
 from semiopen.vendor_sdk.packing.home_notes import audited_recovery, note_table
 from semiopen.vendor_sdk.packing.lineage import Floor, warn_of_exposure
-from semiopen.vendor_sdk.packing.open_shards import Digests, write_open_shards
+from semiopen.vendor_sdk.packing.open_shards import write_open_shards
 from semiopen.vendor_sdk.packing.planning import make_plan, output_folder
 from semiopen.vendor_sdk.packing.repeated_weights import warn_of_twins
 from semiopen.vendor_sdk.packing.selecting import CheckedSelection, warn_of_base, warn_of_table
@@ -190,9 +190,9 @@ def pack(
             with staged(folder, overwrite) as staging:
                 sealed, sha256, stem = seal_bottom(model, depth.layers, onnx, staging, progress)
                 written = _write_open_layers(model, depth.layers, staging, progress)
-                written.files[SHARD_FILE] = sha256
+                written[SHARD_FILE] = sha256
                 root, is_new = keyring.signing_root(signer)
-                stem_digests = {name: written.tensors[name] for name in stem}
+                stem_digests = {name: checkpoint.sha256(name) for name in stem}
                 manifest = _describe(model, depth, labels, sealed, stem_digests, root, onnx)
                 record = _finish(model, manifest, written, staging, root, base_digest)
                 warn_of_exposure(record, earlier)
@@ -273,7 +273,7 @@ def _describe(
 
 def _write_open_layers(
     model: StreamedModel, depth: int, staging: Path, progress: Progress
-) -> Digests:
+) -> dict[str, str]:
     open_tensors = model.tensors_of([None, *range(depth, model.inventory.total_layers)])
     sealed_names = [tensor.spec.name for tensor in model.tensors_of(range(depth))]
     done, total = 0, sum(tensor.spec.nbytes for tensor in open_tensors)
@@ -283,19 +283,19 @@ def _write_open_layers(
         done += count
         progress("Writing the open layers", done, total)
 
-    return write_open_shards(staging, open_tensors, sealed_names, on_bytes)
+    return write_open_shards(staging, open_tensors, sealed_names, model.checkpoint.hashes, on_bytes)
 
 
 def _finish(
     model: StreamedModel,
     manifest: Manifest,
-    written: Digests,
+    digests: dict[str, str],
     staging: Path,
     root: Signer,
     base_digest: str | None,
 ) -> SealRecord:
     """Write and sign the rest of the package, and return the key store's record of it."""
-    checkpoint, digests = model.checkpoint, written.files
+    checkpoint = model.checkpoint
     write_side_files(checkpoint.side_files, staging, checkpoint.config_fields, manifest)
     (staging / MANIFEST_FILE).write_bytes(manifest.to_bytes(indent=2))
     for path in staging.rglob("*"):
@@ -303,7 +303,7 @@ def _finish(
         if path.is_file() and name not in digests:
             digests[name] = sha256_file(path)
     (staging / SIGNATURE_FILE).write_bytes(sign_files(digests, manifest.name, root))
-    weights = digest_weights(checkpoint, model.inventory, written.tensors)
+    weights = digest_weights(checkpoint, model.inventory)
     return SealRecord(
         seal_id=manifest.seal_id,
         package_id=manifest.package_id,

@@ -18,7 +18,7 @@ from semiopen.formats.errors import SemiOpenWarning, SourceError, UnsupportedMod
 from semiopen.formats.files import StrPath, nearest_existing, require_room
 from semiopen.formats.package.manifest import MANIFEST_FILE, Source
 from semiopen.formats.package.signed import CONFIG_FILE, INDEX_FILE
-from semiopen.formats.package.tensor_files import TensorSource
+from semiopen.formats.package.tensor_files import TensorSource, tensor_sha256
 from semiopen.runtime.architecture.skeleton import TORCH_DTYPES
 from semiopen.runtime.architecture.stack import (
     build_config,
@@ -59,9 +59,16 @@ class Checkpoint:
     tensors: dict[str, TensorSource]
     tower_tensors: list[str] = field(default_factory=list)  # Of a multimodal source; left out.
     base: "Checkpoint | None" = None  # If the source is an adapter: the model before the merge.
+    # The SHA-256 of each tensor that has been hashed so far, so that none is hashed twice.
+    hashes: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def read(self, name: str) -> torch.Tensor:
         return read_tensor(self.tensors[name])
+
+    def sha256(self, name: str) -> str:
+        if name not in self.hashes:
+            self.hashes[name] = tensor_sha256(self.tensors[name])
+        return self.hashes[name]
 
     def tokenizer(self) -> Any:
         return tokenizer_files.load_tokenizer(self.side_files)

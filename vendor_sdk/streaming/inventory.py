@@ -2,13 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from semiopen.formats.errors import SourceError
-from semiopen.formats.package.tensor_files import tensor_sha256
 from semiopen.runtime.architecture.quantisation import quantisation_method
 from semiopen.runtime.architecture.skeleton import TORCH_DTYPES, Skeleton
 from semiopen.runtime.architecture.stack import unsupported
@@ -104,14 +102,11 @@ class WeightDigests:
     layers: list[str]  # Of the bytes alone, so a layer is known under any name or index.
 
 
-def digest_weights(
-    checkpoint: Checkpoint, inventory: Inventory, hashed: Mapping[str, str] | None = None
-) -> WeightDigests:
+def digest_weights(checkpoint: Checkpoint, inventory: Inventory) -> WeightDigests:
     whole, each = hashlib.sha256(), {}
     for name in sorted(name for names in inventory.sources.values() for name in names):
-        tensor = checkpoint.tensors[name]
-        each[name] = bytes.fromhex((hashed or {}).get(name) or tensor_sha256(tensor))
-        whole.update(tensor.spec.to_bytes() + each[name])
+        each[name] = bytes.fromhex(checkpoint.sha256(name))
+        whole.update(checkpoint.tensors[name].spec.to_bytes() + each[name])
     layers = [
         hashlib.sha256(b"".join(sorted(each[name] for name in inventory.sources[index])))
         for index in range(inventory.total_layers)

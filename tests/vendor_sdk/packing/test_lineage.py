@@ -26,7 +26,7 @@ def test_fewer_layers_are_refused_unless_told(pack, source, later_source, tmp_pa
     assert (
         "tiny-llama v1 seals 3 layers, so sealing only 1 would ship layers 1 to 2 open" in refusal
     )
-    with pytest.raises(semiopen.SemiOpenError, match="seals 3 layers"):
+    with pytest.raises(semiopen.SemiOpenError, match=r"seals 3 layers.* another --name"):
         pack(later_source, "v2", layers=2, name="Tiny-Llama")
     assert not (tmp_path / "v2").exists()
     cli(*command, "--allow-fewer-layers")

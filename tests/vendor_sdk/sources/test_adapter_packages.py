@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from collections import Counter
 
 import pytest
 from transformers import AutoTokenizer
 
 import semiopen
+from semiopen.vendor_sdk.sources import checkpoint
 from support.adapters import edit_json, save_adapter
 from support.processes import cli
 from support.tiny import VOCABULARY, generated, left_padded, make_tokenizer, save_model
@@ -117,9 +119,22 @@ def kin(tmp_path):
 @pytest.mark.parametrize(("first", "second"), [("base", "one"), ("one", "base"), ("one", "other")])
 def test_kin_do_not_ship_open_what_the_other_seals(kin, first, second):
     semiopen.pack(kin / first, kin / "deep", layers=3)
-    with pytest.raises(semiopen.SemiOpenError, match=f"{first} 1 seals 3 layers"):
+    with pytest.raises(semiopen.SemiOpenError, match=f"{first} 1 seals 3 layers") as refusal:
         semiopen.pack(kin / second, kin / "shallow", layers=1)
+    assert "--name" not in refusal.value.hint
     semiopen.pack(save_model(kin / "stranger", seed=9), kin / "shallow", layers=1)
+
+
+@pytest.mark.parametrize("second", ["base", "other"])
+def test_no_tensor_is_read_twice_to_be_hashed(kin, second, monkeypatch):
+    semiopen.pack(kin / "one", kin / "first", layers=2)
+    hashed, real = [], checkpoint.tensor_sha256
+    monkeypatch.setattr(checkpoint, "tensor_sha256", lambda t: hashed.append(t) or real(t))
+    audit = {"max_recovery": 0.99, "attacks": "table", "private_base": second == "other", **SMALL}
+    semiopen.pack(kin / second, kin / "second", layers=2, **audit)
+    # An adapter's model is one checkpoint, and its base is another.
+    counts = Counter(tensor.spec.name for tensor in hashed)
+    assert set(counts.values()) == {1 if second == "base" else 2}
 
 
 def test_what_has_shipped_of_a_private_base_counts_as_known(kin):
