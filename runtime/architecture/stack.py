@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+import transformers
 from torch import nn
 from transformers import (
     CONFIG_MAPPING,
@@ -43,7 +44,9 @@ def build_config(fields: dict[str, Any]) -> PreTrainedConfig:
     if model_type not in CONFIG_MAPPING:
         raise unsupported(
             repr(model_type),
-            "this transformers does not know it, and the enclave runs no custom code",
+            f"transformers {transformers.__version__} does not know it, and the enclave runs no "
+            "custom code",
+            "If a later release of transformers has this family, upgrade to that.",
         )
     try:
         decoded = decode_special_floats({**without_kernels(fields), "model_type": model_type})

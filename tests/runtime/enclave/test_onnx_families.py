@@ -20,6 +20,7 @@ from semiopen.vendor_sdk.sealing.graph.layers import graph_layers
 from support.engines import load_on, opened, pack_for
 from support.released_shapes import RELEASED
 from support.tiny import generated, left_padded, prompts, save_model
+from support.versions import is_transformers_before
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 # The layers sealed, the layout's version, and changes that bring each kind of layer into the seal.
@@ -196,5 +197,7 @@ def test_a_graph_that_forgets_its_state_is_refused(case, tmp_path, monkeypatch):
     ],
 )
 def test_the_config_alone_rules_some_graphs_out(family, settings, reason):
+    if family == "qwen4_text" and is_transformers_before("5.26"):
+        pytest.skip("this transformers has no Qwen4")
     with pytest.raises(semiopen.UnsupportedModelError, match=f"{reason}.* without --onnx"):
         graph_layers(AutoConfig.for_model(family, **settings), 1)

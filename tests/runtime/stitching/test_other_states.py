@@ -15,6 +15,7 @@ from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
 from support.engines import opened
 from support.released_shapes import RELEASED
 from support.tiny import AtStep, generated, left_padded, prompts, save_model
+from support.versions import is_transformers_before
 
 pytestmark = pytest.mark.slow
 
@@ -114,7 +115,10 @@ def test_rejected_guesses_are_undone_without_sending_the_history_again(pair):
     ):
         expected = generated(pair.stock, ids, **options)
     assert sum(fed) > 15 + 20  # Some guesses were rejected.
-    if pair.family == "mamba":  # Its stock scan forgets the state when it checks a guess.
+    # The first Mamba's stock scan forgets the state when it checks a guess. Older releases also
+    # lose the state before the guesses, which they need when all are rejected.
+    has_scan = pair.family.startswith(("qwen3_5", "granite", "falcon", "nemotron", "mamba"))
+    if pair.family == "mamba" or (has_scan and is_transformers_before("5.26")):
         assert expected != generated(pair.stock, ids, max_new_tokens=20)
         return
     before = pair.tokens_used()

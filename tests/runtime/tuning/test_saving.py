@@ -66,6 +66,13 @@ def list_again(folder):
     edit_json(folder / LIST, rehash)
 
 
+def test_a_layers_tensor_for_which_the_model_has_no_place_is_not_dropped(tuned, tmp_path):
+    tuned.model.layers[3].self_attn.indexer = torch.nn.Linear(2, 2, bias=False)
+    tuned.save_pretrained(tmp_path / "saved")
+    with pytest.raises(IntegrityError, match=r"no place for model\.layers\.3\.self_attn\.indexer"):
+        SemiOpenModel.from_pretrained(tmp_path / "saved")
+
+
 def test_it_reloads_with_the_same_logits_and_the_vendors_seal(saved, tuned, model, package):
     assert not logits(tuned).equal(logits(model))
     for load in (SemiOpenModel, AutoModelForCausalLM):
