@@ -34,8 +34,10 @@ class KeptState:
 
     @functools.cached_property
     def nbytes(self) -> int:
-        held = tensors_in(list(map(vars, self.layers)))
-        return sum(tensor.untyped_storage().nbytes() for tensor in held if tensor.ndim)
+        held: list[Any] = []
+        for slot, layer in zip(self.slots, self.layers, strict=True):
+            held += (layer.keys, layer.values) if slot.is_croppable else tensors_in(vars(layer))
+        return sum(t.untyped_storage().nbytes() for t in held if t is not None and t.ndim)
 
     @property
     def is_croppable(self) -> bool:

@@ -1,5 +1,6 @@
 """What semiopen needs of torch beyond its public interface."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import register_pytree_node, tree_flatten, tree_leaves, tree_unflatten
 
 __all__ = [
+    "as_plain_tensors",
     "inside_fsdp",
     "is_being_traced",
     "is_flattened_by_fsdp",
@@ -43,3 +45,8 @@ def is_being_traced() -> bool:
     """Into a graph that will run without this code. torch.compile is not that."""
     jit: Any = torch.jit
     return bool(jit.is_tracing() or torch.compiler.is_exporting() or get_proxy_mode())
+
+
+def as_plain_tensors() -> AbstractContextManager[None]:
+    """Within this, no subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()

@@ -1,18 +1,15 @@
 """Raw decoding steps on one `enclave serve`, from many clients and from one."""
 
 import itertools
-import json
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from benchmarks.speed import models
+from benchmarks.speed.enclaves import client_and_width, serving
 from benchmarks.speed.harness import Bench, Trial, Worker, peak_bytes
 from benchmarks.speed.table import Result
 
@@ -25,7 +22,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     count, seconds = (3, 0.3) if bench.quick else (16, 1.5)
     package, file = models.package(bench, 1), bench.folder / "enclave.json"
     with ExitStack() as stack:
-        enclave = stack.enter_context(_serving(package, file))
+        enclave = stack.enter_context(serving(package, file))
         # One at a time, so that the outputs which each later expects were computed for it alone.
         clients = [
             stack.enter_context(Worker(stepping, package, file, seed)).ready()
@@ -48,41 +45,12 @@ def measure(bench: Bench) -> Iterator[Result]:
     yield Result(f"{count} clients on one ONNX enclave", many, one, "tokens/s", "the rate", 2)
 
 
-@contextmanager
-def _serving(package: Path, file: Path) -> Iterator[int]:
-    # In a deep checkout, the default socket's path would be too long.
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        process = subprocess.Popen(
-            [
-                *(sys.executable, "-P", "-m", "semiopen", "enclave", "serve", package),
-                *("--connection-file", file, "--listen", f"unix:{folder}/socket"),
-            ],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-        )
-        try:
-            while not file.exists():
-                if process.poll() is not None:
-                    raise RuntimeError(f"The enclave stopped:\n{Path(log.name).read_text()}")
-                time.sleep(0.05)
-            yield process.pid
-        finally:
-            process.terminate()
-            process.wait()
-            file.unlink(missing_ok=True)
-
-
 def stepping(package: str, file: str, seed: int) -> Callable[[float, float], Trial]:
     import numpy as np
 
-    from semiopen.formats.package.signed import open_package
     from semiopen.formats.wire.frames import Past, Tokens
-    from semiopen.runtime.client.calls import EnclaveClient
-    from semiopen.runtime.client.remote_enclaves import RemoteEnclaves
 
-    client = EnclaveClient(RemoteEnclaves([Path(file)], open_package(Path(package)), None))
-    width = json.loads(Path(package, "config.json").read_text())["hidden_size"]
+    client, width = client_and_width(package, file)
     total = _PROMPT_TOKENS + _REPLY_TOKENS
     ids = np.random.default_rng(seed).integers(100, 40_000, (1, total), np.int32)
     positions = np.arange(total, dtype=np.int32)[None]

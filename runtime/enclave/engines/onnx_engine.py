@@ -4,6 +4,7 @@ import functools
 import gc
 import math
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -17,7 +18,7 @@ from semiopen.formats.package.onnx_layout import GRAPH_ENTRY, LAYOUT_ENTRY, Grap
 from semiopen.formats.package.shard import PlainTensor
 from semiopen.formats.wire.frames import DTYPE_BYTES, MAX_LENGTH, Bits, Dtype, Ints, Step, Tokens
 from semiopen.runtime.enclave.engines.interface import Batching, Call, Result, State, with_slack
-from semiopen.runtime.enclave.engines.joining import Place, appended, join
+from semiopen.runtime.enclave.engines.joining import Joined, Place, appended, join
 from semiopen.runtime.enclave.engines.onnx_masks import chunk_numbers, sequence_numbers, visible
 
 _Floats = npt.NDArray[np.float32]
@@ -60,6 +61,27 @@ class _Memory:
         return _Memory(part.shape, [array.copy() for array in part.cached], part.states)
 
 
+class _LastBatch:
+    """What the last pass over several calls left, for as long as all of their states live.
+
+    In decoding, the next pass mostly continues just those, and then need not copy them together.
+    """
+
+    def __init__(self) -> None:
+        self._held: tuple[_Memory, list[weakref.ref[_Memory]]] | None = None
+
+    def keep(self, batch: _Memory, states: list[_Memory]) -> None:
+        self._held = batch, [weakref.ref(state, self.drop) for state in states]
+
+    def take(self, pasts: list[_Memory | None]) -> _Memory | None:
+        held, self._held = self._held, None
+        is_same = held and list(map(id, pasts)) == [id(state() or self) for state in held[1]]
+        return held[0] if held and is_same else None
+
+    def drop(self, *_: object) -> None:
+        self._held = None
+
+
 class OnnxEngine:
     name = "onnx"
 
@@ -69,6 +91,7 @@ class OnnxEngine:
         # A layer that counts its past would count padding, and show one row's length in another.
         self._batching = Batching(not layout.counts_past, not layout.state_shapes)
         self._masks, self._held = layout.mask_inputs, layout.past_inputs + layout.state_inputs
+        self._last = _LastBatch()
         self._session: Any = _open_session(unsealed, layout.weights)
 
     def memory_needed(self, step: Step, piece: int) -> int:
@@ -101,6 +124,7 @@ class OnnxEngine:
     def run(
         self, tokens: Tokens, dtype: Dtype, past: State | None, keep: bool, piece: int = MAX_LENGTH
     ) -> Result:
+        self._last.drop()  # It counts against the memory for calls.
         memory = cast(_Memory | None, past) or self._zeros(len(tokens.ids), 0)
         positions, attended = _filled_in(tokens, memory.shape[1])
         # As in transformers, only a call with no mask and no cache can be packed.
@@ -112,23 +136,30 @@ class OnnxEngine:
     def run_together(self, calls: Sequence[Call]) -> list[Result]:
         joined, pasts = join(calls), [cast(_Memory | None, call.past) for call in calls]
         ids, longest = joined.tokens.ids, joined.past
-        memory = self._zeros(len(ids), longest)
-        for (rows, length, _), past in zip(joined.places, pasts, strict=True):
-            if past:
-                for merged, own in zip(memory.cached, past.cached, strict=True):
-                    merged[rows, :, longest - length :] = own
-                for merged, own in zip(memory.states, past.states, strict=True):
-                    merged[rows] = own
+        memory = self._last.take(pasts) or self._side_by_side(joined, pasts)
         positions, attended = _filled_in(joined.tokens, longest)
         hidden, memory = self._forward(ids, positions, attended, None, memory, MAX_LENGTH)
         states = [
             _part_of(memory, longest, *each) for each in zip(joined.places, pasts, strict=True)
         ]
+        if all(place.length == ids.shape[1] for place in joined.places):
+            self._last.keep(memory, states)
         return list(zip(joined.outputs(_rounded(hidden, calls[0].dtype)), states, strict=True))
 
     def close(self) -> None:
         self._session = None
+        self._last.drop()
         gc.collect()
+
+    def _side_by_side(self, joined: Joined, pasts: list[_Memory | None]) -> _Memory:
+        memory = self._zeros(len(joined.tokens.ids), joined.past)
+        for (rows, length, _), past in zip(joined.places, pasts, strict=True):
+            if past:
+                for merged, own in zip(memory.cached, past.cached, strict=True):
+                    merged[rows, :, joined.past - length :] = own
+                for merged, own in zip(memory.states, past.states, strict=True):
+                    merged[rows] = own
+        return memory
 
     def _zeros(self, batch: int, length: int) -> _Memory:
         shapes, states = self._layout.cache_shapes, self._layout.state_shapes

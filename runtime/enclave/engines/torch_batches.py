@@ -13,6 +13,7 @@ from semiopen.runtime.architecture.kept_state import KeptState, empty_layer
 from semiopen.runtime.architecture.slots import Slot
 from semiopen.runtime.compat.transformers import set_slot_length
 from semiopen.runtime.enclave.engines.joining import Joined, appended
+from semiopen.runtime.enclave.engines.torch_rows import PaddedRows, Part
 
 
 class JoinedCache(DynamicCache):
@@ -24,6 +25,8 @@ class JoinedCache(DynamicCache):
         super().__init__()
         self.layer_class_to_replicate = None
         self._sealed, self._joined, self._pasts = slots[:depth], joined, pasts
+        # With no mask, code that read the padding would get NaN, and so fail the probe.
+        self._filler = torch.nan if joined.tokens.attended is None else 0.0
         # For each call, by layer: its keys and values, and the rooms that hold them.
         self._kept: list[dict[int, tuple[torch.Tensor, ...]]] = [{} for _ in pasts]
         self._rooms: list[dict[int, tuple[torch.Tensor, ...]]] = [{} for _ in pasts]
@@ -70,6 +73,9 @@ class JoinedCache(DynamicCache):
                     layer = copy.copy(self.layers[index])
                 if index in kept:
                     layer.keys, layer.values = kept[index]
+                    if slot.window and slot.is_recurrent:  # This kind holds only its window.
+                        layer.keys, layer.values = (t[:, :, 1 - slot.window :] for t in kept[index])
+                        del rooms[index]
                 set_slot_length(layer, shape[1])
                 layers.append(layer)
             states.append(KeptState(self._sealed, layers, shape, rooms))
@@ -85,12 +91,16 @@ class JoinedCache(DynamicCache):
 
     def _padded(self, index: int, part: int, new: torch.Tensor, seen: int) -> torch.Tensor:
         """The last `seen` columns of the batch's keys or values."""
-        padded = new.new_zeros(*new.shape[:2], seen, new.shape[3])
-        for (rows, _, length), kept in zip(self._joined.places, self._kept, strict=True):
-            end = seen - new.shape[2] + length
-            own = kept[index][part][:, :, -end:]
-            padded[rows, :, end - own.shape[2] : end] = own
-        return padded
+        if not self._joined.past:
+            return new
+        batch, heads, longest, width = new.shape
+        parts = []
+        for (rows, past, length), kept in zip(self._joined.places, self._kept, strict=True):
+            end, own = seen - longest + length, kept[index][part]
+            if past + length > end:  # It begins before the window.
+                own = own[:, :, -end:]
+            parts.append(Part(rows, slice(max(0, end - past - length), end), own))
+        return PaddedRows.of(parts, self._filler, (batch, heads, seen, width))
 
 
 def _stand_for(layer: Any, length: int) -> None:

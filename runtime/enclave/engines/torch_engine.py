@@ -28,7 +28,7 @@ from semiopen.runtime.architecture.step_sizes import StepSizes
 from semiopen.runtime.enclave.engines.interface import Batching, Call, Result, State, with_slack
 from semiopen.runtime.enclave.engines.joining import join
 from semiopen.runtime.enclave.engines.torch_batches import JoinedCache
-from semiopen.runtime.enclave.engines.torch_probe import probe_batching
+from semiopen.runtime.enclave.engines.torch_probe import Probe
 
 # Below this many multiplications a layer, waking a second thread costs more than it saves, and
 # that thread then holds up a client on the same cores.
@@ -74,6 +74,9 @@ class TorchEngine:
         self._most_threads = torch.get_num_threads() if sets_threads else None
         self._recurrences: dict[Dtype, Recurrence] = {}
         self._batchings: dict[Dtype, Batching | None] = {}
+        self._unmasked: set[Dtype] = (
+            set()
+        )  # Those in which attention goes by rows, needing no mask.
         self._computing = threading.RLock()  # Probes run outside the scheduler's turns.
         self._skeletons: dict[str, Skeleton] = {}
         self.vocabulary: int = self._config.vocab_size
@@ -95,7 +98,8 @@ class TorchEngine:
     def batching(self, dtype: Dtype) -> Batching | None:
         if dtype not in self._batchings:
             with self._computing:
-                self._batchings[dtype] = self._find_batching(dtype)
+                if dtype not in self._batchings:
+                    self._batchings[dtype] = self._find_batching(dtype)
         return self._batchings[dtype]
 
     def run(
@@ -121,6 +125,12 @@ class TorchEngine:
 
     def run_together(self, calls: Sequence[Call]) -> list[Result]:
         joined, pasts = join(calls), [cast(KeptState | None, call.past) for call in calls]
+        is_decoding = joined.tokens.ids.shape[1] == 1 and all(
+            c.tokens.attended is None for c in calls
+        )
+        if is_decoding and calls[0].dtype in self._unmasked:  # A mask is a tenth of a small pass.
+            unmasked = dataclasses.replace(joined.tokens, attended=None)
+            joined = dataclasses.replace(joined, tokens=unmasked)
         with torch.inference_mode():
             cache = JoinedCache(self._slots, len(self._sealed), joined, pasts)
             hidden = self._forward(joined.tokens, calls[0].dtype, cache)
@@ -138,9 +148,14 @@ class TorchEngine:
         is_known = all(slot.is_croppable or slot.is_recurrent for slot in self._sealed)
         if not is_known or rotary_depends_on_length(self._config):
             return None
-        found = probe_batching(self, dtype, all(slot.is_croppable for slot in self._sealed))
+        probe = Probe(self, dtype)
+        found = probe.batching(all(slot.is_croppable for slot in self._sealed))
         if found and self._counts_past(dtype):
             return dataclasses.replace(found, pads_pasts=False)
+        if found and found.pads_pasts and not any(slot.window for slot in self._sealed):
+            self._unmasked.add(dtype)
+            if not probe.decodes_together():
+                self._unmasked.remove(dtype)
         return found
 
     def _counts_past(self, dtype: Dtype) -> bool:

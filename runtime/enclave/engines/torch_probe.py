@@ -1,6 +1,5 @@
 """Finding out, from a few short passes, which calls the stock code can compute together."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -16,35 +15,46 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2
 _SHORT, _LONG = 3, 26
 
 
-def probe_batching(engine: Engine, dtype: Dtype, is_croppable: bool) -> Batching | None:
+class Probe:
     """Rounding may fail a probe, by tipping a tie between experts. That costs only speed."""
-    generator = np.random.default_rng(0)
 
-    def tokens(length: int) -> Tokens:
-        return Tokens(
-            generator.integers(engine.vocabulary, size=(1, length), dtype="i4"), None, None
-        )
+    def __init__(self, engine: Engine, dtype: Dtype) -> None:
+        self._engine, self._dtype = engine, dtype
+        self._generator = np.random.default_rng(0)
+        self._pasts: dict[int, State | None] = {0: None}
 
-    @functools.cache
-    def past(length: int) -> State | None:
-        return engine.run(tokens(length), dtype, None, True)[1] if length else None
+    def batching(self, is_croppable: bool) -> Batching | None:
+        pads_pasts = self.decodes_together() and self._agree((_SHORT, 2), (_LONG, 2))
+        other = _LONG if pads_pasts else _SHORT
+        if not pads_pasts and not all(self._agree((_SHORT, n), (_SHORT, n)) for n in (1, 2)):
+            return None
+        # A call that has no past joins others if tokens can be padded, and only its like if not.
+        uneven = [(0, 3), (0, 1)], [(_SHORT * (not pads_pasts), 4), (_SHORT, 1), (other, 2)]
+        if is_croppable and all(self._agree(*sizes) for sizes in uneven):
+            return Batching(pads_pasts, pads_tokens=True)
+        return Batching(pads_pasts, pads_tokens=False) if self._agree((0, 3), (0, 3)) else None
 
-    def agree(*sizes: tuple[int, int]) -> bool:
+    def decodes_together(self) -> bool:
+        return self._agree((_SHORT, 1), (_LONG, 1))
+
+    def _agree(self, *sizes: tuple[int, int]) -> bool:
+        """Whether calls with these pasts and lengths give together what they give apart."""
+        engine, dtype = self._engine, self._dtype
         try:
-            calls = [Call(tokens(length), dtype, past(before)) for before, length in sizes]
+            calls = [Call(self._tokens(new), dtype, self._past(past)) for past, new in sizes]
             apart = [engine.run(call.tokens, dtype, call.past, True) for call in calls]
             return _are_close(engine.run_together(calls), apart, dtype)
         except Exception:  # Each family fails in its own way.
             return False
 
-    if is_croppable and agree((_SHORT, 1), (_LONG, 1)) and agree((0, 4), (_SHORT, 1), (_LONG, 2)):
-        return Batching(pads_pasts=True, pads_tokens=True)
-    if not agree((0, _SHORT), (0, _SHORT)):
-        return None
-    for other in (_LONG, _SHORT):
-        if all(agree((_SHORT, length), (other, length)) for length in (1, 2)):
-            return Batching(pads_pasts=other != _SHORT, pads_tokens=False)
-    return None
+    def _past(self, length: int) -> State | None:
+        if length not in self._pasts:
+            self._pasts[length] = self._engine.run(self._tokens(length), self._dtype, None, True)[1]
+        return self._pasts[length]
+
+    def _tokens(self, length: int) -> Tokens:
+        ids = self._generator.integers(self._engine.vocabulary, size=(1, length), dtype=np.int32)
+        return Tokens(ids, None, None)
 
 
 def _are_close(together: Sequence[Result], apart: Sequence[Result], dtype: Dtype) -> bool:
@@ -58,8 +68,6 @@ def _are_close(together: Sequence[Result], apart: Sequence[Result], dtype: Dtype
 
     for ours, theirs in zip(together, apart, strict=True):
         for one, other in zip(tensors(ours), tensors(theirs), strict=True):
-            if one.ndim == other.ndim == 4 and one.shape[2] > other.shape[2]:
-                one = one[:, :, -other.shape[2] :]  # Alone, it kept only a window.
             if one.shape != other.shape or not (one - other).norm() <= tolerance * other.norm():
                 return False
     return True

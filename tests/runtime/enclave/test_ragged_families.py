@@ -38,11 +38,14 @@ _USUAL = [
 ]
 _MORE = [
     *(("torch", name, 2, {}, _ANY) for name in ("llama", "mistral", "mixtral", "opt", "phi")),
-    *(("torch", name, 2, {}, _ANY) for name in ("bloom", "mpt", "gpt_oss", "deepseek_v3")),
+    *(("torch", name, 2, {}, _ANY) for name in ("bloom", "gpt_oss", "deepseek_v3")),
     ("torch", "falcon", 2, {"alibi": True}, _ANY),
-    ("torch", "gemma4_text/small", 6, {}, _ANY),
+    ("torch", "gemma4_text/small", 2, {}, _ANY),
     ("torch", "llama4_text", 2, _NO_ROTATION, _SAME_PAST),
+    # No probe is long enough to show that its queries grow with the length of the cache.
+    ("torch", "llama4_text", 2, _NO_ROTATION | {"floor_scale": 40}, _SAME_PAST),
     ("torch", "llama4_text", 2, {}, _ANY),
+    ("torch", "mpt", 2, {}, _SAME_PAST),
     *(("torch", name, 3, {}, _RECURRENT) for name in ("lfm2", "falcon_h1", "mamba2")),
     ("torch", "granitemoehybrid", 4, {}, _RECURRENT),
     ("torch", "nemotron_h", 6, {}, _RECURRENT),
@@ -55,7 +58,7 @@ _MORE = [
     ("onnx", "falcon_h1", 1, {}, _RECURRENT),
 ]
 # Each step's new tokens, for five sequences that start at different times.
-_STEPS = [(3, 3, 17, 40, 0), (1, 1, 1, 1, 0), (1, 4, 4, 1, 2), (2, 2, 2, 2, 2), (1, 1, 1, 1, 1)]
+_STEPS = [(3, 3, 17, 40, 0), (1, 1, 1, 1, 0), (1, 4, 4, 1, 2), (2, 2, 2, 2, 2), *[(1,) * 5] * 2]
 
 
 @pytest.mark.parametrize(
