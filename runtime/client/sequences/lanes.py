@@ -33,6 +33,12 @@ class Lane:
         threading.Thread(target=_watch, args=(weakref.ref(self),), daemon=True).start()
 
     @property
+    def is_refusing(self) -> bool:
+        """Whether its trouble is anything but silence."""
+        trouble = self.trouble
+        return trouble is not None and not isinstance(trouble.__cause__ or trouble, UnreachableError)
+
+    @property
     def is_worth_waiting_for(self) -> bool:
         """Whether it may only be restarting."""
         give_up = self._silent_since + self._client.locator.reconnect_seconds
@@ -72,7 +78,7 @@ class Lane:
             self._silent_since = min(self._silent_since, time.monotonic())
         else:
             self._silent_since = math.inf
-        # Its traceback would keep this lane alive, and a whole call's tokens with it.
+        # Its traceback holds a whole call's tokens.
         self.trouble = trouble and trouble.with_traceback(None)
 
     def tend(self) -> None:

@@ -42,7 +42,7 @@ class Held:
     def __init__(self, scope: Hashable) -> None:
         self.scope = scope
         self.tokens = b""
-        self.outputs = bytearray()
+        self.outputs: list[bytes] = []  # One for each token, which its branches share.
         self.outputs_from = 0
         self.states: list[State] = []  # Shortest first.
         self.keys: set[Hashable] = set()  # Those that last used it. With none, it is finished.
@@ -50,9 +50,12 @@ class Held:
         self.writer: Hashable = _NOBODY
         self.shared = 0
 
-    @property
-    def nbytes(self) -> int:
-        return len(self.tokens) + len(self.outputs)
+    def outputs_between(self, start: int, end: int) -> list[bytes]:
+        return self.outputs[start - self.outputs_from : max(0, end - self.outputs_from)]
+
+    def read(self, start: int, end: int) -> Rows:
+        joined = bytearray().join(self.outputs_between(start, end))
+        return np.frombuffer(joined, np.uint8).reshape(end - start, -1)
 
 
 class Prefixes:
@@ -98,10 +101,6 @@ class Prefixes:
             if not held.keys:
                 self._finished[held] = None
 
-    def read(self, held: Held, start: int, end: int) -> Rows:
-        """A copy."""
-        return np.frombuffer(self._outputs(held, start, end), np.uint8).reshape(end - start, -1)
-
     def branch(self, want: Want, parent: Held | None, common: int, may_cut: bool) -> Held:
         """A sequence that ends after `common` tokens. `lengthen` must follow at once."""
         if parent is not None and parent.states:
@@ -114,11 +113,11 @@ class Prefixes:
         held.outputs_from = common
         if parent is not None and parent.states:
             held.outputs_from = min(parent.outputs_from, common)
-            held.outputs = self._outputs(parent, parent.outputs_from, common)
+            held.outputs = parent.outputs_between(parent.outputs_from, common)
             held.states = [each for each in parent.states if each.length <= common]
             if held.states and held.states[-1].length == common:
                 held.states[-1].is_landmark = True
-        self.nbytes += held.nbytes
+        self.nbytes += self._size(held)
         return held
 
     def lengthen(
@@ -127,7 +126,10 @@ class Prefixes:
         is_listed = bool(held.tokens)
         self.nbytes += len(tokens) - len(held.tokens) + len(outputs)
         held.tokens, held.writer = tokens, key
-        held.outputs += outputs
+        if (size := self._row_bytes) == len(outputs):
+            held.outputs.append(outputs.tobytes())
+        else:
+            held.outputs += [bytes(outputs[at : at + size]) for at in range(0, len(outputs), size)]
         if self._can_crop:
             held.states = [state]
         else:
@@ -165,33 +167,33 @@ class Prefixes:
             for held in self.live.values():
                 if self.nbytes <= self._max_bytes:
                     return
-                if (count := len(held.outputs) // self._row_bytes - kept) > 0:
-                    held.outputs = held.outputs[count * self._row_bytes :]
+                if (count := len(held.outputs) - kept) > 0:
+                    del held.outputs[:count]
                     held.outputs_from += count
                     self.nbytes -= count * self._row_bytes
 
-    def _outputs(self, held: Held, start: int, end: int) -> bytearray:
-        first, last = (max(0, each - held.outputs_from) * self._row_bytes for each in (start, end))
-        return held.outputs[first:last]
+    def _size(self, held: Held) -> int:
+        """Outputs that branches share count once for each of them."""
+        return len(held.tokens) + len(held.outputs) * self._row_bytes
 
     def _cut(self, held: Held, length: int) -> None:
         self._unlist(held)
         held.outputs_from = min(held.outputs_from, length)
-        del held.outputs[(length - held.outputs_from) * self._row_bytes :]
+        del held.outputs[length - held.outputs_from :]
         held.states = [each for each in held.states if each.length <= length]
-        self.nbytes += held.nbytes
+        self.nbytes += self._size(held)
 
     def _forget(self, held: Held) -> None:
         self._unlist(held)
         for key in held.keys:
             del self.live[key]
         self._finished.pop(held, None)
-        held.keys, held.states, held.outputs = set(), [], bytearray()
+        held.keys, held.states, held.outputs = set(), [], []
 
     def _unlist(self, held: Held) -> None:
         ordered = self._sorted[held.scope]
         del ordered[bisect.bisect_left(ordered, held.tokens, key=_tokens_of)]
         if not ordered:
             del self._sorted[held.scope]
-        self.nbytes -= held.nbytes
+        self.nbytes -= self._size(held)
         held.tokens = b""

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from semiopen.formats.errors import LicenseError, SemiOpenError, SemiOpenWarning, StateGoneError
+from semiopen.formats.errors import SemiOpenError, SemiOpenWarning, StateGoneError
+from semiopen.formats.protocols import RAGGED_PROTOCOL
 from semiopen.formats.wire.frames import DTYPE_BYTES, Dtype, Past
 from semiopen.runtime.client.calls import Continuation, Continued, EnclaveClient
 from semiopen.runtime.client.sequences.prefixes import Held, Prefixes, State
@@ -79,7 +80,7 @@ class Rounds:
                 chosen[work] = job if job.end > first.end else first
             else:
                 first.end = min(first.end, common_length(first.want.tokens, job.want.tokens))
-        if not self._can_crop and self._client.protocol == 1:
+        if not self._can_crop and self._client.protocol < RAGGED_PROTOCOL:
             # There, some recurrences ignore their state when they are given several tokens.
             for job in chosen.values():
                 job.end = job.start + 1 if job.past else job.end
@@ -92,13 +93,12 @@ class Rounds:
         if parent is not None:
             prefixes.use(want.key, parent, common)
             if parent.outputs_from <= want.done < common:
-                want.take(prefixes.read(parent, want.done, common))
+                want.take(parent.read(want.done, common))
                 if not want.is_open:
                     return None
         job.past, job.start, job.end = None, 0, want.length
-        if job.losses >= _MAX_LOSSES:
-            return job
-        if parent is not None:
+        is_whole = job.losses >= _MAX_LOSSES
+        if parent is not None and not is_whole:
             self._find_past(job, parent, want.done if want.done < common else common)
             if want.done < common:  # Their outputs did not fit in memory.
                 job.end = min(common, parent.outputs_from)
@@ -106,8 +106,9 @@ class Rounds:
             if job.start < common:  # Up to the branch first, so that there is a state at it.
                 job.end = common
                 return parent, job.start, common
-        if not self._can_crop and job.end - job.start >= 2 * _UNSURE_TOKENS:
+        if not (self._can_crop or is_whole) and job.end - job.start >= 2 * _UNSURE_TOKENS:
             job.end -= _UNSURE_TOKENS
+        # It is named by its first new token, so no two sequences come to hold the same one.
         known = common * TOKEN_BYTES
         if parent is not None and len(parent.tokens) == known:
             return parent, want.tokens[known : known + TOKEN_BYTES]
@@ -133,29 +134,25 @@ class Rounds:
             self._connection_count = self._client.connection_count
             self.prefixes.clear()  # States end with their connection.
         children = Counter([job.parent for job in jobs])
-        shortage = None
         for job, result in zip(jobs, results, strict=True):
             if not isinstance(result, SemiOpenError):
                 self._keep(job, result, children[job.parent] == 1)
             elif isinstance(result, StateGoneError) and job.past and job.parent:
                 self._note_loss(job, job.past, job.parent)
-            elif isinstance(result, LicenseError):
-                shortage = result
             else:
                 job.want.error = result
-        if shortage is not None:
-            raise shortage
 
     def _keep(self, job: _Job, result: Continued, is_only_child: bool) -> None:
         want, parent, start, end = job.want, job.parent, job.start, job.end
+        size = self._row_bytes
         job.reached = state = State(result.state, end, self._client.release)
         state.is_landmark = end - start >= _UNSURE_TOKENS
         if want.done < end:
-            rows = np.frombuffer(result.output, np.uint8).reshape(end - start, -1)
-            want.take(rows[want.done - start :])
+            shape, skipped = (end - want.done, size), (want.done - start) * size
+            want.take(np.ndarray(shape, np.uint8, result.output, skipped))
         if end > job.common:
             held = self.prefixes.branch(want, parent, job.common, may_cut=is_only_child)
-            new = result.output[(job.common - start) * self._row_bytes :]
+            new = result.output[(job.common - start) * size :]
             self.prefixes.lengthen(held, want.key, want.tokens[: end * TOKEN_BYTES], new, state)
         elif not self._can_crop and parent is not None and parent.states:
             self.prefixes.add_state(parent, state)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from semiopen.formats.errors import EnclaveError, LicenseError, SemiOpenError
+from semiopen.formats.errors import EnclaveError, SemiOpenError
 from semiopen.formats.wire.frames import Dtype
 from semiopen.runtime.client.calls import EnclaveClient, UnreachableError
 from semiopen.runtime.client.sequences.lanes import Lane
@@ -79,9 +79,9 @@ class Sequences:
         if well := [lane for lane in lanes if lane.trouble is None]:
             return well
         while not (well := self._check(lanes)):
-            # Only a step shows whether the tokens that are left, or newly bought, are enough.
-            if short := [lane for lane in lanes if _may_have_tokens(lane.trouble)]:
-                return short
+            # Only a step shows whether what is left of a lease is enough, say.
+            if refusing := [lane for lane in lanes if lane.is_refusing]:
+                return refusing
             if not any(lane.is_worth_waiting_for for lane in lanes):
                 break
             time.sleep(_RETRY_SECONDS)
@@ -123,7 +123,3 @@ class Sequences:
             return EnclaveError(f"The enclave has not answered in {_CHECK_SECONDS:.0f} seconds.")
         # A copy, since the caller may raise it, and so give it a traceback.
         return type(known[0])(known[0].message, known[0].hint)
-
-
-def _may_have_tokens(trouble: SemiOpenError | None) -> bool:
-    return isinstance(trouble, LicenseError) and not isinstance(trouble.__cause__, UnreachableError)

@@ -95,7 +95,7 @@ def test_a_slow_step_is_waited_for_and_a_spent_licence_recovers(site, stock):
     assert asker.cost(("a", tokens, 25)) == 15
 
 
-@pytest.mark.parametrize("can_crop", [True, False])
+@pytest.mark.parametrize("can_crop", [True, pytest.param(False, marks=pytest.mark.system)])
 def test_sequences_that_overflow_the_enclaves_cache_still_advance(site, stock, can_crop):
     _, _, enclaves = started(site, "--cache-mib", 1)
     asker = asker_of(site, stock, enclaves, can_crop=can_crop)
@@ -138,6 +138,7 @@ def test_several_enclaves_share_the_load_and_stand_in_for_each_other(site, stock
     assert (used(first), used(second)) == (10, before)
 
 
+@pytest.mark.system
 def test_sequences_leave_an_enclave_whose_licence_is_spent(site, stock):
     _, _, enclaves = started(site, tokens=15, lease_tokens=15)
     enclaves.append(site.start_enclave(site.issue()[1]).ready())
@@ -147,3 +148,23 @@ def test_sequences_leave_an_enclave_whose_licence_is_spent(site, stock):
     assert asker.sequences.trouble() is None
     asker.answer(("b", text(3, 1), 0))
     assert list(map(used, enclaves)) == [10, 23]
+
+
+@pytest.mark.system
+def test_a_check_that_is_turned_away_does_not_stop_the_steps(site, stock):
+    _, _, enclaves = started(site, "--max-clients", 2)
+    asker = asker_of(site, stock, enclaves)
+    asker.answer(("a", text(5, 0), 0))
+    assert "limit of 2 clients" in str(asker.sequences.trouble())
+    asker.answer(("b", text(5, 1), 0))
+
+
+@pytest.mark.system
+def test_a_licence_that_has_ended_is_named_and_not_waited_for(site, stock, monkeypatch):
+    license_id, _, (enclave,) = started(site, lease_time="12s")
+    asker = asker_of(site, stock, [enclave])
+    site.ledger.revoke(license_id)
+    assert "revoked" in str(wait_until(asker.sequences.trouble))
+    monkeypatch.setattr(routing, "_RETRY_SECONDS", None)  # Any wait would raise.
+    (refused,) = asker.ask(("a", text(5, 0), 0))
+    assert isinstance(refused, LicenseError)

@@ -97,8 +97,9 @@ def test_a_live_sequence_that_does_not_fit_still_continues(new_asker):
 
 
 def test_a_bad_span_fails_alone(asker):
-    good, past_the_end = asker.ask(("a", text(5, 0), 0), ("b", text(5, 1), 5))
-    (unknown,) = asker.ask(("c", [7, 100_000], 0))
+    good, past_the_end, unknown = asker.ask(
+        ("a", text(5, 0), 0), ("b", text(5, 1), 5), ("c", [text(5, 0)[0], 100_000, *[7] * 9], 0)
+    )
     assert isinstance(good, np.ndarray)
     assert isinstance(past_the_end, SemiOpenError)
     assert "must start within" in str(past_the_end)

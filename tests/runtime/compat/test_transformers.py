@@ -2,6 +2,7 @@
 
 import json
 import math
+import queue
 
 import pytest
 import torch
@@ -142,3 +143,27 @@ def test_a_norm_is_reset_to_its_own_familys_identity(family, identity):
     model = make_model(family)
     compat.initialize_module(model, model.model.norm)
     assert (model.model.norm.weight == identity).all()
+
+
+def test_the_server_takes_a_middleware_within_its_own(monkeypatch):
+    from transformers.cli.serving import server
+
+    monkeypatch.setattr(server, "build_server", server.build_server)
+    compat.add_to_the_servers_app(ours := object())
+    *its_own, last = server.build_server(*[None] * 6, enable_cors=True).user_middleware
+    assert last is ours
+    assert "CORSMiddleware" in [each.cls.__name__ for each in its_own]
+
+
+def test_the_server_logs_a_models_error_and_sends_it_as_text():
+    from transformers.cli.serving import model_manager, utils
+
+    def fail(model, processor):
+        raise OSError("Two: parts")
+
+    results = queue.Queue()
+    utils.GenerateRunner(None, None, lambda *sent: results.put(sent)).submit(1, fail, (), False)
+    *_, [(_, error)] = results.get(timeout=60)
+    assert isinstance(error, RuntimeError)
+    assert compat.served_error(str(error)) == ("OSError", "Two: parts")
+    assert (model_manager.logger.name, utils.logger.name) == compat.SERVER_LOGGERS

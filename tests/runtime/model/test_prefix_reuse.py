@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import semiopen
+from semiopen.runtime.client import connection
 from semiopen.runtime.model.loading import reuse_prefixes
 from support.released_shapes import RELEASED
 from support.tiny import generated, left_padded, prompts, save_model
@@ -105,3 +106,16 @@ def test_other_kinds_of_layer_give_the_stock_tokens_over_several_turns(tmp_path,
         ids = torch.cat([torch.tensor(tokens)[:, : -1 - turn], prompts(length=9, seed=turn)], 1)
     if "rope_parameters" not in settings:
         assert client.status().tokens_used <= 1.15 * ids.shape[1]
+
+
+@pytest.mark.system
+def test_under_protocol_1_a_scan_that_forgets_still_gives_the_stock_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(connection, "STEP_PROTOCOLS", (1,))
+    source = save_model(tmp_path / "source", "mamba", state_size=8)
+    model = semiopen.SemiOpenModel.from_pretrained(
+        semiopen.pack(source, tmp_path / "package", layers=2).output
+    )
+    assert reuse_prefixes(model).client.protocol == 1
+    ids, stock = prompts(length=40), AutoModelForCausalLM.from_pretrained(source)
+    with torch.no_grad():
+        torch.testing.assert_close(model(ids).logits, stock(ids).logits, atol=3e-3, rtol=1e-3)

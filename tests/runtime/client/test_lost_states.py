@@ -1,0 +1,91 @@
+"""Random calls to make-believe enclaves that lose states and connections far more than real ones.
+
+There, a token's output is a checksum of all the tokens so far.
+"""
+
+import itertools
+import random
+import secrets
+import zlib
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from semiopen.formats.errors import StateGoneError
+from semiopen.runtime.client.calls import Continued
+from semiopen.runtime.client.sequences import Sequences, Span, lanes
+
+
+def checksums(tokens):
+    return np.array([zlib.crc32(bytes(tokens[: n + 1])) for n in range(len(tokens))], np.uint32)
+
+
+class Forgetful:
+    protocol = 2
+
+    def __init__(self, chance, loss, can_crop):
+        self.chance, self.loss, self.can_crop = chance, loss, can_crop
+        self.states, self.connection_count = {}, 0
+
+    def continue_each(self, sequences, dtype, width):
+        if self.chance.random() < self.loss / 10:
+            self.states.clear()
+            self.connection_count += 1
+        return list(map(self._continue, sequences))
+
+    def release(self, state):
+        self.states.pop(state, None)
+
+    def _continue(self, sequence):
+        before = []
+        if past := sequence.past:
+            if self.chance.random() < self.loss or past.state not in self.states:
+                self.release(past.state)
+                return StateGoneError("Gone.")
+            before = self.states[past.state]
+            assert past.length <= len(before) if self.can_crop else past.length == len(before)
+            before = before[: past.length]
+        state = secrets.token_hex(16)
+        self.states[state] = tokens = before + sequence.ids.tolist()
+        return Continued(memoryview(checksums(tokens)[len(before) :].tobytes()), state)
+
+
+def run(monkeypatch, seed, loss, can_crop, count, calls=60):
+    chance = random.Random(seed)
+    enclaves = [Forgetful(random.Random(seed), loss, can_crop) for _ in range(count)]
+    monkeypatch.setattr(lanes, "EnclaveClient", lambda enclave, waits: enclave)
+    client = SimpleNamespace(locator=SimpleNamespace(each=lambda: enclaves))
+    max_bytes = chance.choice([500, 5000, 1 << 20])
+    sequences, seen = Sequences(client, "float32", 1, can_crop=can_crop, max_bytes=max_bytes), [[]]
+    for _ in range(calls):
+        spans = []
+        for _ in range(chance.randint(1, 8)):
+            kept = chance.choice(seen[-8:])[: chance.choice([100, 100, chance.randint(0, 60)])]
+            tokens = kept + chance.choices([5, 6], k=chance.choice([0, 1, 3, 35])) or [5]
+            start = min(len(tokens) - 1, chance.choice([len(kept), chance.randrange(len(tokens))]))
+            scope = chance.choice([None] * 5 + ["other"])
+            spans.append(Span(chance.randrange(6), np.array(tokens, np.int32), start, scope))
+            seen.append(tokens)
+        for span, output in zip(spans, sequences.outputs(spans), strict=True):
+            assert output.tobytes() == checksums(span.tokens.tolist())[span.start :].tobytes()
+        sequences.finish([chance.randrange(8)])
+        for lane, enclave in zip(sequences._lanes, enclaves, strict=True):
+            assert_sound(lane.prefixes, enclave)
+
+
+def assert_sound(prefixes, enclave):
+    held = [each for ordered in prefixes._sorted.values() for each in ordered]
+    assert prefixes.nbytes == sum(len(each.tokens) + 4 * len(each.outputs) for each in held)
+    assert enclave.states.keys() <= {state.handle for each in held for state in each.states}
+    for ordered in prefixes._sorted.values():
+        for one, other in itertools.pairwise(ordered):
+            assert one.tokens < other.tokens
+            assert not other.tokens.startswith(one.tokens)
+
+
+@pytest.mark.filterwarnings("ignore::semiopen.SemiOpenWarning")
+@pytest.mark.parametrize("can_crop", [True, False])
+@pytest.mark.parametrize(("loss", "count"), [(0, 1), (0.3, 1), (0.3, 2), (1, 1)])
+def test_every_span_gets_its_outputs_and_no_state_leaks(monkeypatch, loss, can_crop, count):
+    run(monkeypatch, 0, loss, can_crop, count)
