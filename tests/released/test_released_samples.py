@@ -14,6 +14,7 @@ from peft import PeftModel
 
 import semiopen
 from semiopen import SemiOpenModel
+from semiopen.formats.errors import StateGoneError
 from semiopen.formats.home import home_folder
 from semiopen.formats.licensing.license import read_license
 from semiopen.formats.wire.connection_file import ConnectionFile
@@ -22,6 +23,7 @@ from support.deployment import Server, free_port
 from support.engines import pack_for
 from support.paths import TESTS
 from support.processes import wait_until
+from support.ragged import following
 from support.tiny import generated, left_padded, prompts
 from support.training import Counting
 
@@ -169,3 +171,10 @@ def test_the_released_enclave_runs_a_graph_that_is_packed_now(source, stock):
     with released_enclave("now", "now.json"):
         model = SemiOpenModel.from_pretrained("now", enclave="new.json")
         assert generated(model, left_padded()) == generated(stock, left_padded())
+        client, texts = model._stitch.boundary, prompts(2)
+        sequences = [following(texts[0]), following([5], "ab" * 16, 1), following(texts[1])]
+        first, gone, second = client.continue_each(sequences, "float32", 32)
+        assert (client._connection.protocol, type(gone)) == (1, StateGoneError)
+        found = torch.frombuffer(bytearray(first.output) + second.output, dtype=torch.float32)
+        expected = stock(texts, output_hidden_states=True).hidden_states[2].flatten()
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

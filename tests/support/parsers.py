@@ -22,6 +22,20 @@ from support.paths import TESTS
 
 _SAMPLES = TESTS / "vectors"
 
+# Protocol 2, as it was released. Never change these.
+RAGGED_STEP = (
+    b'{"dtype":"bfloat16","sequences":[{"length":2,"past":null},{"length":1,"past":'
+    b'{"state":"abababababababababababababababab","rows":[0],"length":7}}],'
+    b'"release":["cdcdcdcdcdcdcdcdcdcdcdcdcdcdcdcd"]}'
+)
+RAGGED_BODY = bytes.fromhex("05000000 02010000 09000000")
+RAGGED_REPLY = (
+    b'{"problem":null,"state":null,"sequences":['
+    b'{"problem":null,"state":"efefefefefefefefefefefefefefefef"},'
+    b'{"problem":{"code":"state_gone","message":"Gone.","hint":null},"state":null}],'
+    b'"status":null,"notices":{}}'
+)
+
 
 class _Stream(io.BytesIO):
     recv_into = io.BytesIO.readinto
@@ -31,6 +45,10 @@ class _Stream(io.BytesIO):
 def _read_step(data):
     header, body = receive_frame(_Stream(data), 1 << 16)
     frames.decode_tokens(frames.Step.parse(header, "It"), body)
+
+
+def _read_ragged_step(header):
+    frames.decode_ragged_ids(frames.parse_step(header, 2), bytearray(RAGGED_BODY))
 
 
 def _step_frame():
@@ -71,6 +89,8 @@ def parsers():
     terms = LicenseFile.parse(sample("license.json"), "It").terms.unverified_payload
     return {
         "step": (_read_step, _step_frame()),
+        "ragged step": (_read_ragged_step, RAGGED_STEP),
+        "ragged reply": (lambda data: frames.Reply.parse(data, "It"), RAGGED_REPLY),
         "shard": (_read_shard_header, (_SAMPLES / "shard-v1/good.bin").read_bytes()),
         "manifest": (lambda data: Manifest.parse(data, "It").root, sample("package/semiopen.json")),
         "signature": (lambda data: oms.signed_digests(data, root), sample("package/model.sig")),

@@ -145,8 +145,8 @@ class TorchEngine:
 
     def _find_batching(self, dtype: Dtype) -> Batching | None:
         """Rules cover what would show only on long sequences, and a probe covers the rest."""
-        is_known = all(slot.is_croppable or slot.is_recurrent for slot in self._sealed)
-        if not is_known or rotary_depends_on_length(self._config):
+        is_ordinary = all(slot.is_ordinary for slot in self._sealed)
+        if not is_ordinary or rotary_depends_on_length(self._config):
             return None
         probe = Probe(self, dtype)
         found = probe.batching(all(slot.is_croppable for slot in self._sealed))

@@ -19,6 +19,7 @@ from semiopen.formats.wire.frames import Past, Tokens
 from semiopen.runtime.client.calls import make_step
 from semiopen.runtime.enclave.engines import onnx_engine
 from semiopen.runtime.enclave.engines.interface import Call
+from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
 from semiopen.runtime.enclave.serving.session import Resources, Session
 from semiopen.vendor_sdk.sealing.graph.late_widening import late_onnx_engine
 from support.engines import load_on, opened, pack_for
@@ -187,8 +188,11 @@ def test_a_token_that_sees_nothing_learns_nothing_of_the_others_in_its_step(onnx
     np.testing.assert_allclose(np.frombuffer(merged, "f4"), np.frombuffer(alone, "f4"), atol=1e-5)
 
 
-def test_waiting_clients_go_together_and_each_gets_its_own_answer(onnx_package, stock):
-    engine = onnx_engine.OnnxEngine(opened(onnx_package))
+@pytest.mark.parametrize("kind", ["onnx", "torch"])
+def test_waiting_clients_go_together_and_each_gets_its_own_answer(kind, onnx_package, stock):
+    unsealed = opened(onnx_package)
+    engine = TorchEngine(unsealed, 2) if kind == "torch" else onnx_engine.OnnxEngine(unsealed)
+    engine.batching("float32")  # Its probe's passes are not to be counted.
     resources, texts = Resources(engine), [prompts(1 + n % 2, 5 + 3 * n, seed=n) for n in range(6)]
     sessions = [Session(resources) for _ in texts]
 
