@@ -14,7 +14,7 @@ from benchmarks.speed.harness import ROOT, Bench
 
 ROWS = (
     *("seal", "unseal", "select", "decode", "prefill", "half-sealed", "long-prefill"),
-    *("first-token", "clients", "sequences", "help"),
+    *("first-token", "clients", "sequences", "vllm", "chat", "help"),
 )
 
 

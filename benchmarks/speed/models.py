@@ -15,8 +15,8 @@ STOCK = "transformers"
 ENGINES = {"ONNX enclave": {}, "torch enclave": {"SEMIOPEN_ENGINE": "torch"}}
 
 _TINY = {
-    "hidden_size": 48,
-    "head_dim": 16,
+    "hidden_size": 96,
+    "head_dim": 32,  # The least that vLLM's kernels take.
     "intermediate_size": 64,
     "num_attention_heads": 3,
     "num_hidden_layers": 3,
@@ -24,16 +24,18 @@ _TINY = {
 
 
 @functools.cache
-def source(bench: Bench) -> Path:
+def source(bench: Bench, name: str = MODEL) -> Path:
     """A local folder, so that no contender waits for the hub."""
     with Worker(fetching) as worker:
-        return Path(worker(bench.folder / "tiny" if bench.quick else None).answer)
+        tiny_folder = bench.folder / name if bench.quick else None
+        return Path(worker(name, tiny_folder).answer)
 
 
 @functools.cache
-def package(bench: Bench, layers: int) -> Path:
+def package(bench: Bench, layers: int, name: str = MODEL) -> Path:
+    output = bench.folder / f"{Path(name).name}-package-{layers}"
     with Worker(packing) as worker:
-        return Path(worker(source(bench), bench.folder / f"package-{layers}", layers).answer)
+        return Path(worker(source(bench, name), output, layers).answer)
 
 
 def half_of_the_layers(bench: Bench) -> int:
@@ -46,20 +48,20 @@ def sealed_words(layers: int) -> str:
     return f"{layers} layers sealed, " if layers > 1 else ""
 
 
-def fetching() -> Callable[[str | None], Trial]:
+def fetching() -> Callable[[str, str | None], Trial]:
     from huggingface_hub import snapshot_download
 
-    def fetch(tiny_folder: str | None) -> Trial:
+    def fetch(name: str, tiny_folder: str | None) -> Trial:
         if tiny_folder is None:
             wanted = ["*.json", "*.txt", "model.safetensors"]
-            return Trial(0, snapshot_download(MODEL, allow_patterns=wanted))
+            return Trial(0, snapshot_download(name, allow_patterns=wanted))
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, **_TINY))
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name, **_TINY))
         model.save_pretrained(tiny_folder)
-        AutoTokenizer.from_pretrained(MODEL).save_pretrained(tiny_folder)
+        AutoTokenizer.from_pretrained(name).save_pretrained(tiny_folder)
         return Trial(0, tiny_folder)
 
     return fetch

@@ -10,7 +10,7 @@ from typing import Literal
 
 from benchmarks.speed.harness import Series
 
-_SCALES = {"s": 1, "ms": 1000, "tokens/s": 1}
+_SCALES = {"s": 1, "ms": 1000, "tokens/s": 1, "tokens": 1}
 _PACKAGES = ("torch", "transformers", "onnxruntime", "cryptography")
 
 
@@ -19,8 +19,8 @@ class Result:
     work: str
     ours: Series
     peer: Series
-    unit: Literal["s", "ms", "tokens/s"]  # Trials hold seconds, or else the rate.
-    wording: Literal["faster", "the time", "the rate"]
+    unit: Literal["s", "ms", "tokens/s", "tokens"]  # Trials of a time hold seconds.
+    wording: Literal["faster", "the time", "the rate", "the tokens"]
     target: float
     note: str = ""
 
@@ -30,10 +30,12 @@ class Result:
         return peer / ours if self.wording == "faster" else ours / peer
 
     @property
+    def is_a_cost(self) -> bool:
+        return self.wording in ("the time", "the tokens")
+
+    @property
     def is_met(self) -> bool:
-        if self.wording == "the time":
-            return self.ratio <= self.target
-        return self.ratio >= self.target
+        return self.ratio <= self.target if self.is_a_cost else self.ratio >= self.target
 
 
 def markdown(results: list[Result], quick: bool) -> str:
@@ -42,7 +44,7 @@ def markdown(results: list[Result], quick: bool) -> str:
         "|---|---|---|---|---|---|---|---|---|",
     ]
     for result in results:
-        bound = "at most" if result.wording == "the time" else "at least"
+        bound = "at most" if result.is_a_cost else "at least"
         cells = (
             result.work,
             figure(result.ours, result.unit),

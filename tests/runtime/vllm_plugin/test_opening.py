@@ -101,7 +101,7 @@ def test_a_package_that_poses_as_the_stock_model_is_refused(refusal, copied):
 def test_the_vendors_key_must_be_the_signer(refusal, wide_llama, tmp_path):
     other = semiopen.KeyStore(tmp_path / "other")
     other.create()
-    other.export_public_key(key := tmp_path / "vendor.pem")
+    (key := tmp_path / "vendor.pem").write_text(other.public_key())
     assert refusal(wide_llama[1], {"SEMIOPEN_VENDOR_KEY": key}).startswith("SignerError")
 
 
@@ -149,5 +149,8 @@ def test_a_hub_id_is_served_at_the_revision_asked_for(
     with forks.engine("acme/wide", revision=pushed.commit) as engine:
         assert engine.generate([prompt(9)], 4)[0]["tokens"] == greedy(wide_stock, prompt(9), 4)
         assert engine.describe()["name"] == "acme/wide"
-    with pytest.raises(Raised, match=r"IntegrityError: .*tokenizer\.json"), forks.engine("acme/wide"):
+    with (
+        pytest.raises(Raised, match=r"IntegrityError: .*tokenizer\.json"),
+        forks.engine("acme/wide"),
+    ):
         pass

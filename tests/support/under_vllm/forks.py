@@ -1,6 +1,7 @@
 """A process that has imported vLLM, and forks for each engine, to spare each the imports."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -77,7 +78,8 @@ class Forks:
 
     def close(self):
         self._requests.close()
-        self._process.wait(120)
+        self._process.kill()
+        self._process.wait()
         self._listener.close()
         self._folder.cleanup()
 
@@ -101,11 +103,14 @@ def _serve(address):
     from support.under_vllm import actions
 
     actions.import_ahead()
+    gc.freeze()  # vLLM collects often, and need not look through what was imported.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nothing waits for the engines.
     with contextlib.suppress(EOFError):
         while True:
             settings = requests.recv()
             if os.fork() == 0:
                 try:
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     os.setsid()
                     requests.close()
                     for name in [name for name in os.environ if name.startswith("SEMIOPEN_")]:
