@@ -36,7 +36,9 @@ class Lane:
     def is_refusing(self) -> bool:
         """Whether its trouble is anything but silence."""
         trouble = self.trouble
-        return trouble is not None and not isinstance(trouble.__cause__ or trouble, UnreachableError)
+        return trouble is not None and not isinstance(
+            trouble.__cause__ or trouble, UnreachableError
+        )
 
     @property
     def is_worth_waiting_for(self) -> bool:
