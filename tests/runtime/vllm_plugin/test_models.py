@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from support.under_vllm.forks import Raised
-from support.under_vllm.models import assert_same, greedy, prompt, source_and_package
+from support.under_vllm.models import WIDTH, assert_same, greedy, prompt, source_and_package
 from support.under_vllm.releases import NEWEST, QUICK
 
 pytestmark = pytest.mark.system
@@ -18,6 +18,9 @@ HYBRIDS = {
         "num_key_value_heads": 2,
         "intermediate_size": 96,
         "block_multiple_of": 8,
+        "conv_dim": WIDTH,
+        "block_dim": WIDTH,
+        "block_ff_dim": 96,
     },
     "granitemoehybrid": {
         "layer_types": ["mamba", "attention"] * 2,
@@ -47,7 +50,7 @@ def test_a_family_gives_the_stock_tokens(vllm, tmp_path, release, backend, famil
     assert found == [greedy(stock, each, 5) for each in PROMPTS]
 
 
-@pytest.mark.parametrize(("release", "family"), [(QUICK, "lfm2"), (NEWEST, "granitemoehybrid")])
+@pytest.mark.parametrize(("release", "family"), [(QUICK, "granitemoehybrid"), (NEWEST, "lfm2")])
 def test_a_hybrid_gives_stock_vllms_tokens(vllm, tmp_path, release, family):
     found = []
     for model in source_and_package(tmp_path, family, **HYBRIDS[family]):

@@ -45,7 +45,8 @@ def tuned(wide_llama, tmp_path_factory):
         if parameter.requires_grad:
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder := tmp_path_factory.mktemp("tuned"))
-    assert (after := greedy(model, prompt(9), 5)) != before
+    after = greedy(model, prompt(9), 5)
+    assert after != before
     return folder, after
 
 

@@ -1,5 +1,7 @@
 """Drafts from n-grams, which the enclave computes and must forget again if they are rejected."""
 
+import itertools
+
 import pytest
 
 from support.under_vllm.models import greedy, prompt
@@ -18,7 +20,7 @@ def prompts(wide_stock):
     texts = [opening + greedy(wide_stock, opening, 60) for opening in openings]
 
     def repeats(text):
-        pairs = list(zip(text, text[1:], strict=False))
+        pairs = list(itertools.pairwise(text))
         return sum(pair in pairs[:index] for index, pair in enumerate(pairs) if index >= 68)
 
     return [text[:68] for text in sorted(texts, key=repeats)[-2:]] + [prompt(2)]

@@ -6,6 +6,7 @@ import torch
 import vllm
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.models import registry
 from vllm.sampling_params import StructuredOutputsParams
 
 llm = None
@@ -14,6 +15,8 @@ llm = None
 def import_ahead():
     for name in ("v1.worker.cpu_worker", "model_executor.models.transformers", "v1.engine.core"):
         importlib.import_module(f"vllm.{name}")
+    # vLLM would start a whole new Python to look at each model's class, so as not to wake CUDA.
+    registry._run_in_subprocess = lambda look: look()
 
 
 def start(model, **options):
