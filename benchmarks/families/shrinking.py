@@ -46,9 +46,9 @@ _AROUND_RELEASED = {
 }
 
 
-def tiny_config(family: str) -> PreTrainedConfig:
+def tiny_config(family: str, **more: Any) -> PreTrainedConfig:
     config_class = CONFIG_MAPPING[type_of(family)]
-    return config_class(**_settings(config_class, family.removeprefix(type_of(family))))
+    return config_class(**_settings(config_class, family.removeprefix(type_of(family))) | more)
 
 
 def _settings(config_class: type[PreTrainedConfig], variant: str) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class Inlet:
         layer.register_forward_pre_hook(_take_sealed_output, with_kwargs=True)
 
 
-def _is_state(value: Any) -> bool:
+def is_state(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
@@ -50,9 +50,9 @@ def _take_sealed_output(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         return rows.to(old.dtype, copy=True).view(old.shape)  # A fused norm writes in place.
 
     for index, value in enumerate(args):
-        if _is_state(value):
+        if is_state(value):
             return (*args[:index], in_place_of(value), *args[index + 1 :]), kwargs
-    name = next(name for name, value in kwargs.items() if _is_state(value))
+    name = next(name for name, value in kwargs.items() if is_state(value))
     return args, {**kwargs, name: in_place_of(kwargs[name])}
 
 
@@ -66,7 +66,7 @@ def _probe(model: nn.Module, layer: nn.Module, vllm_config: Any) -> torch.Tensor
     states: list[torch.Tensor] = []
 
     def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        states.extend(filter(_is_state, (*args, *kwargs.values())))
+        states.extend(filter(is_state, (*args, *kwargs.values())))
         raise _Reached
 
     ids = torch.arange(_PROBE_TOKENS, device=vllm_config.device_config.device)

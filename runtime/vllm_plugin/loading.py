@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from vllm.model_executor.models.transformers import base as transformers_backend
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from semiopen.formats.package.shard import RESERVED_PREFIX
-from semiopen.runtime.vllm_plugin.inlet import Inlet, cannot_serve
+from semiopen.runtime.vllm_plugin.inlet import Inlet, cannot_serve, is_state
 from semiopen.runtime.vllm_plugin.stored import StoredModel
 
 _LOAD_FORMAT = "semiopen"
@@ -41,8 +42,11 @@ def loading_open_layers(vllm_config: Any, stored: StoredModel) -> Iterator[list[
         def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
             model = super().load_model(vllm_config, model_config, prefix)
             if model_config is target and get_pp_group().is_first_rank:
-                layer = _stack(model, stored.manifest.total_layers)[depth]
-                inlets.append(Inlet(model, layer, vllm_config))
+                layers = _stack(model, stored.manifest.total_layers)
+                if "residual" in inspect.signature(layers[depth].forward).parameters:
+                    for index in range(depth):
+                        layers[index] = _WithNoResidual()
+                inlets.append(Inlet(model, layers[depth], vllm_config))
             return model
 
         def _prepare_weights(self, path: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -58,6 +62,13 @@ def loading_open_layers(vllm_config: Any, stored: StoredModel) -> Iterator[list[
     register_model_loader(_LOAD_FORMAT)(Loader)
     vllm_config.load_config.load_format = _LOAD_FORMAT
     yield inlets
+
+
+class _WithNoResidual(PPMissingLayer):
+    """For the models that call every layer of their list, and unpack what it returns."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:
+        return next(filter(is_state, (*args, *kwargs.values()))), None
 
 
 @contextlib.contextmanager
