@@ -31,8 +31,8 @@ _WIDE |= {"head_dim": 32, "global_head_dim": 32, "max_position_embeddings": 256}
 _WIDE |= dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 64)
 _MORE: dict[str, dict[str, Any]] = {
     "lfm2": {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 64},
-    "granitemoehybrid": {"mamba_d_head": 32},
-    "falcon_h1": {"mamba_d_head": 16},
+    "granitemoehybrid": {"mamba_d_head": 32, "mamba_chunk_size": 16},
+    "falcon_h1": {"mamba_d_head": 16, "mamba_chunk_size": 16},
 }
 
 
