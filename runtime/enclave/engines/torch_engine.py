@@ -145,8 +145,11 @@ class TorchEngine:
 
     def _find_batching(self, dtype: Dtype) -> Batching | None:
         """Rules cover what would show only on long sequences, and a probe covers the rest."""
-        is_ordinary = all(slot.is_ordinary for slot in self._sealed)
-        if not is_ordinary or rotary_depends_on_length(self._config):
+        # Where attention picks its best keys, as an indexer does, padding would settle the ties.
+        picks_keys = hasattr(self._config, "keep_window_size") or not all(
+            slot.is_ordinary for slot in self._sealed
+        )
+        if picks_keys or rotary_depends_on_length(self._config):
             return None
         probe = Probe(self, dtype)
         found = probe.batching(all(slot.is_croppable for slot in self._sealed))

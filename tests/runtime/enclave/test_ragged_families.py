@@ -51,6 +51,7 @@ _MORE = [
     ("torch", "nemotron_h", 6, {}, _RECURRENT),
     ("torch", "mamba", 2, {"state_size": 8}, _RECURRENT),
     ("torch", "deepseek_v4", 2, {}, None),
+    ("torch", "doge", 2, {"intermediate_size": 48}, None),
     ("torch", "phi3", 2, _LONGROPE, None),
     *(("onnx", name, 2, {}, _ANY) for name in ("gpt2", "gemma2", "mixtral", "gpt_oss")),
     ("onnx", "llama4_text", 2, _NO_ROTATION, _SAME_PAST),
