@@ -62,3 +62,16 @@ def test_a_meta_tensor_knows_where_its_bytes_are_in_the_file(tmp_path):
     loaded = torch.load(tmp_path / "saved", map_location="meta", weights_only=True)
     start = compat.offset_in_checkpoint(loaded["values"])
     assert (tmp_path / "saved").read_bytes()[start:].startswith(b"weights")
+
+
+def test_a_subclass_can_be_used_as_a_plain_tensor():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise NotImplementedError
+
+    tensor = torch.ones(2).as_subclass(Refusing)
+    with compat.as_plain_tensors():
+        assert tensor.sum().item() == 2
+    with pytest.raises(NotImplementedError):
+        tensor.sum()

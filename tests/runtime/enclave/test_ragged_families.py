@@ -14,7 +14,7 @@ from semiopen.runtime.enclave.serving.session import Resources, Session
 from support.engines import opened, pack_for
 from support.ragged import advance, counting_passes
 from support.released_shapes import RELEASED
-from support.tiny import prompts, save_model
+from support.tiny import VOCABULARY, WINDOW, prompts, save_model
 
 _ANY = Batching(pads_pasts=True, pads_tokens=True)
 _RECURRENT = Batching(pads_pasts=True, pads_tokens=False)
@@ -28,6 +28,17 @@ _LONGROPE = {
         "short_factor": [1.0] * 4,
         "long_factor": [4.0] * 4,
     },
+}
+_WINDOWED_HYBRID = {
+    **dict.fromkeys(("num_key_value_heads", "swa_num_key_value_heads", "num_experts_per_tok"), 2),
+    **dict.fromkeys(("head_dim", "swa_head_dim", "n_routed_experts"), 8),
+    "unpadded_vocab_size": VOCABULARY,
+    "swa_num_attention_heads": 4,
+    "sliding_window_size": WINDOW,
+    "layer_types": ["hybrid_sliding"] * 3 + ["hybrid"],
+    "intermediate_size": 48,
+    "moe_intermediate_size": 16,
+    "n_layers_per_attn_res_block": 2,
 }
 # The engine, the family, the layers sealed, changes to its settings, and what shares a pass.
 _USUAL = [
@@ -49,6 +60,7 @@ _MORE = [
     *(("torch", name, 3, {}, _RECURRENT) for name in ("lfm2", "falcon_h1", "mamba2")),
     ("torch", "granitemoehybrid", 4, {}, _RECURRENT),
     ("torch", "nemotron_h", 6, {}, _RECURRENT),
+    ("torch", "inkling2_text", 2, _WINDOWED_HYBRID, _RECURRENT),
     ("torch", "mamba", 2, {"state_size": 8}, _RECURRENT),
     ("torch", "deepseek_v4", 2, {}, None),
     ("torch", "doge", 2, {"intermediate_size": 48}, None),
@@ -59,7 +71,10 @@ _MORE = [
     ("onnx", "falcon_h1", 1, {}, _RECURRENT),
 ]
 # Each step's new tokens, for five sequences that start at different times.
-_STEPS = [(3, 3, 17, 40, 0), (1, 1, 1, 1, 0), (1, 4, 4, 1, 2), (2, 2, 2, 2, 2), *[(1,) * 5] * 2]
+_STEPS = [
+    *((3, 3, 17, 40, 0), (1, 1, 1, 1, 0), (1, 4, 4, 1, 2), (2, 2, 2, 2, 2)),
+    *((0, 0, 0, 1, 0), (1, 1, 1, 1, 1), (1, 1, 1, 1, 1)),
+]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +94,7 @@ def test_each_sequence_gets_the_stock_values(kind, name, depth, changes, batchin
     assert engine.batching("float32") == batching
     stock = AutoModelForCausalLM.from_pretrained(source)
     stop_above(find_stack(stock), depth)
-    texts = [prompts(1, 46, seed)[0] for seed in range(5)]
+    texts = [prompts(1, 47, seed)[0] for seed in range(5)]
     expected = [run_to_stop(stock, ids[None], use_cache=False)[0].flatten(1) for ids in texts]
 
     resources, passes = Resources(engine), counting_passes(engine)

@@ -9,6 +9,7 @@ import semiopen
 from semiopen.formats.errors import StateGoneError
 from semiopen.formats.wire.frames import MAX_HEADER_BYTES, MAX_SEQUENCES, Outcome, Reply, Tokens
 from semiopen.formats.wire.problems import Problem
+from semiopen.runtime.enclave.engines import torch_rows
 from semiopen.runtime.enclave.engines.interface import Call
 from semiopen.runtime.enclave.engines.onnx_engine import OnnxEngine
 from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
@@ -158,3 +159,15 @@ def test_narrow_dtypes_share_a_pass_too(onnx_package, dtype):
         whole = engine.run(Tokens(ids, None, None), "float32", None, False)[0]
         expected = torch.frombuffer(whole, dtype=torch.float32)[-32:]
         assert (found - expected).norm() < 0.1 * expected.norm()
+
+
+def test_decoding_copies_no_past_into_a_batch_again(engine, monkeypatch):
+    session, texts, pasts = Session(Resources(engine)), prompts(3, 30), {}
+    for lengths in ((5, 9, 14), (1, 1, 1)):
+        list(advance(session, texts, pasts, lengths))
+    monkeypatch.delattr(torch_rows, "_built")  # A pass that failed would be made again, apart.
+    monkeypatch.delattr(OnnxEngine, "_side_by_side")
+    engine.passes.clear()
+    for length in (1, 3):
+        list(advance(session, texts, pasts, [length] * 3))
+    assert engine.passes == [3, 3]
