@@ -74,9 +74,7 @@ class TorchEngine:
         self._most_threads = torch.get_num_threads() if sets_threads else None
         self._recurrences: dict[Dtype, Recurrence] = {}
         self._batchings: dict[Dtype, Batching | None] = {}
-        self._unmasked: set[Dtype] = (
-            set()
-        )  # Those in which attention goes by rows, needing no mask.
+        self._unmasked: set[Dtype] = set()  # In these, attention by rows needs no mask to decode.
         self._computing = threading.RLock()  # Probes run outside the scheduler's turns.
         self._skeletons: dict[str, Skeleton] = {}
         self.vocabulary: int = self._config.vocab_size
@@ -125,10 +123,8 @@ class TorchEngine:
 
     def run_together(self, calls: Sequence[Call]) -> list[Result]:
         joined, pasts = join(calls), [cast(KeptState | None, call.past) for call in calls]
-        is_decoding = joined.tokens.ids.shape[1] == 1 and all(
-            c.tokens.attended is None for c in calls
-        )
-        if is_decoding and calls[0].dtype in self._unmasked:  # A mask is a tenth of a small pass.
+        is_unpadded = all(call.tokens.attended is None for call in calls)
+        if is_unpadded and joined.tokens.ids.shape[1] == 1 and calls[0].dtype in self._unmasked:
             unmasked = dataclasses.replace(joined.tokens, attended=None)
             joined = dataclasses.replace(joined, tokens=unmasked)
         with torch.inference_mode():

@@ -50,7 +50,10 @@ class PaddedRows(torch.Tensor):
             if func is torch.Tensor.__getitem__ and _begins_to_repeat_heads(args[1]):
                 return _Repeating(args[0].parts, args[0].filler)
             if func is scaled_dot_product_attention and _can_go_by_rows(args, kwargs):
-                return _attend_by_rows(*args, kwargs.get("attn_mask"), kwargs.get("scale"))
+                query, keys, values = args
+                return _attend_by_rows(
+                    query, keys, values, kwargs.get("attn_mask"), kwargs.get("scale")
+                )
             return func(*_built(args), **{name: _built(each) for name, each in kwargs.items()})
 
 
