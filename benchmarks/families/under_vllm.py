@@ -39,7 +39,7 @@ _MORE: dict[str, dict[str, Any]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=FAMILIES)
-    parser.add_argument("--release", default=NEWEST, choices=(QUICK, NEWEST))
+    parser.add_argument("--release", default=NEWEST, help=f"or another, such as {QUICK}")
     parser.add_argument("--model-impl", default="auto")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
