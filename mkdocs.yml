@@ -92,6 +92,7 @@ nav:
       - customer/verify.md
       - customer/hub.md
       - customer/enclave.md
+      - customer/vllm.md
       - customer/serving.md
       - customer/fine-tuning.md
       - customer/heads.md
@@ -120,3 +121,4 @@ nav:
       - results/audit.md
       - results/fine-tuning.md
       - results/families.md
+      - results/vllm.md

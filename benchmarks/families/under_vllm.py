@@ -27,10 +27,12 @@ FAMILIES = (
 _PROMPTS, _NEW_TOKENS = [prompt(3), prompt(41)], 4
 # The CPU's kernels take no head narrower than 32.
 _WIDE = dict.fromkeys(("hidden_size", "n_embd", "word_embed_proj_dim", "mamba_d_ssm"), 128)
-_WIDE |= {"head_dim": 32, "global_head_dim": 32, "max_position_embeddings": 256}
+_WIDE |= {"head_dim": 32, "max_position_embeddings": 256}
 _WIDE |= dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 64)
 _MORE: dict[str, dict[str, Any]] = {
     "lfm2": {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 64},
+    "gemma4_text": {"head_dim": 32, "global_head_dim": 64},
+    "glm4_moe": {"head_dim": 32},
     "granitemoehybrid": {"mamba_d_head": 32, "mamba_chunk_size": 16},
     "falcon_h1": {"mamba_d_head": 16, "mamba_chunk_size": 16},
 }

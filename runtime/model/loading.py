@@ -238,7 +238,7 @@ class SemiOpenModel:
         """Refuse, since the enclave does not read a paged cache."""
         raise SealedError(
             "Continuous batching cannot be used: the enclave does not read a paged cache.",
-            "Call generate with a padded batch, or serve without --continuous-batching.",
+            "Call generate with a padded batch, or serve the package with vLLM.",
         )
 
     def __setattr__(self, name: str, value: Any) -> None:

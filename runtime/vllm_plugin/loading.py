@@ -100,7 +100,8 @@ def _lists_of(model: nn.Module, length: int) -> list[nn.ModuleList]:
 
 
 def _stack(model: nn.Module, length: int) -> nn.ModuleList:
-    stacks = [each for each in _lists_of(model, length) if isinstance(each[0], PPMissingLayer)]
-    if len(stacks) != 1:
-        raise cannot_serve(model, "it cannot be built without its bottom layers")
-    return stacks[0]
+    """A model may list the same layers again, for another way through them."""
+    for layers in _lists_of(model, length):
+        if isinstance(layers[0], PPMissingLayer):
+            return layers
+    raise cannot_serve(model, "it cannot be built without its bottom layers")
