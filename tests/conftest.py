@@ -26,6 +26,13 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Late imports add as many, and every pack ends with a full collection."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = ROOT.parent / "shared"
@@ -62,6 +69,14 @@ def own_home(request, tmp_path_factory, monkeypatch):
 def quick_processes():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(subprocess, "Popen", forking.ForkedPopen)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_writes():
+    """No test cuts the power, so none need wait for the disk. A bad descriptor still fails."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
         yield
 
 

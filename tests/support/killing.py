@@ -11,7 +11,7 @@ _CHANGES = ("os.rename", "os.mkdir", "os.rmdir", "os.remove", "os.chmod")
 
 
 def killed_at(step, work):
-    """Run `work` in a fork that dies at its `step`th change. False if it finished first."""
+    """Run `work` in a fork that dies at its `step`th change, if any. False if it finished."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         pid = os.fork()
     if pid == 0:

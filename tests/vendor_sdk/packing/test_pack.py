@@ -3,8 +3,7 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
-import sys
+import tempfile
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ import semiopen
 from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
 from semiopen.runtime.packages import staging
 from semiopen.vendor_sdk.packing import open_shards
+from support.killing import killed_at
 from support.processes import cli
 from support.spec_reader import read_shard
 from support.tiny import generated, left_padded, make_model, prompts, save_model
@@ -170,16 +170,15 @@ def test_the_key_is_on_disk_before_the_package_has_its_name(source, tmp_path, mo
 
 
 def test_a_kill_leaves_no_package_and_no_plaintext_and_the_next_run_cleans_up(source, tmp_path):
-    script = """
-import os, sys, semiopen
-def die(step, done, total):
-    if step.startswith("Writing") and done > total / 2:
-        os.kill(os.getpid(), 9)
-semiopen.pack(sys.argv[1], sys.argv[2], layers=2, progress=die)
-"""
-    environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    command = [sys.executable, "-c", script, source, tmp_path / "out"]
-    assert subprocess.run(command, env=environment).returncode == -signal.SIGKILL
+    def die(step, done, total):
+        if step.startswith("Writing") and done > total / 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def pack():
+        os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path)
+        semiopen.pack(source, tmp_path / "out", layers=2, progress=die)
+
+    assert killed_at(None, pack)
     assert not (tmp_path / "out").exists()
     (leftover,) = tmp_path.glob(".out.*")
     assert (leftover / "sealed.safetensors").exists()
