@@ -115,12 +115,11 @@ def test_rejected_guesses_are_undone_without_sending_the_history_again(pair):
     ):
         expected = generated(pair.stock, ids, **options)
     assert sum(fed) > 15 + 20  # Some guesses were rejected.
-    # The first Mamba's stock scan forgets the state when it checks a guess. Older releases also
-    # lose the state before the guesses, which they need when all are rejected.
-    has_scan = pair.family.startswith(("qwen3_5", "granite", "falcon", "nemotron", "mamba"))
-    if pair.family == "mamba" or (has_scan and is_transformers_before("5.26")):
+    if pair.family == "mamba":  # Its stock scan forgets the state when it checks a guess.
         assert expected != generated(pair.stock, ids, max_new_tokens=20)
         return
+    if is_transformers_before("5.26") and expected != generated(pair.stock, ids, max_new_tokens=20):
+        pytest.skip("the stock model restores the wrong state when all guesses are rejected")
     before = pair.tokens_used()
     assert generated(pair.stitched, ids, **options) == expected
     # An indexer's state is reached again from the call before, and any other is still held.
