@@ -5,7 +5,7 @@ import re
 import pytest
 
 from support.adapters import save_adapter
-from support.under_vllm.models import OPEN_LAYERS, assert_same, prompt
+from support.under_vllm.models import OPEN_LAYERS, assert_same, greedy, prompt
 from support.under_vllm.releases import NEWEST, QUICK
 
 pytestmark = pytest.mark.system
@@ -78,6 +78,12 @@ def results(set_up, vllm, wide_llama, tmp_path_factory):
 def test_a_feature_gives_the_stock_tokens(results, feature):
     stock, ours = results
     assert_same(ours[feature], stock[feature])
+
+
+def test_stock_vllm_agrees_with_transformers(results, wide_stock):
+    """Other tests compare with transformers, which is quicker to ask."""
+    assert results[0]["chunked prefill"][0]["tokens"] == greedy(wide_stock, SHARED, 2)
+    assert results[0]["continuous batching"][1]["tokens"] == greedy(wide_stock, prompt(9), 6)
 
 
 def test_the_package_has_the_runner_and_backend_asked_for_and_no_sealed_layer(set_up, results):
