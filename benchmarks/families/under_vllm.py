@@ -68,7 +68,7 @@ def _outcome(forks: Forks, family: str, folder: Path, backend: str) -> str:
 
     def under_vllm(path: Path) -> str:
         try:
-            with forks.engine(path, model_impl=backend) as engine:
+            with forks.engine(path, model_impl=backend, enable_prefix_caching=False) as engine:
                 found = [each["tokens"] for each in engine.generate(_PROMPTS, _NEW_TOKENS)]
                 how = engine.describe()["backend"]
         except Raised as error:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from transformers import (
     PreTrainedConfig,
 )
 
-from semiopen.formats.errors import SourceError, UnsupportedModelError
+from semiopen.formats.errors import IntegrityError, SourceError, UnsupportedModelError
 from semiopen.runtime.compat.transformers import decode_special_floats
 
 _WHAT_SEALS = "semiopen seals decoder-only language models whose layers pass on one tensor."
@@ -86,6 +87,15 @@ class Stack:
         if not tensor_name.startswith(f"{self.path}."):
             return None
         return int(tensor_name.removeprefix(f"{self.path}.").partition(".")[0])
+
+    def refuse_unused(self, tensor_names: Iterable[str]) -> None:
+        """Another release may build other layers from one config, and run without their parts."""
+        if unused := [name for name in tensor_names if self.layer_of(name) is not None]:
+            raise IntegrityError(
+                f"The model that transformers {transformers.__version__} builds has no place for "
+                f"{min(unused)}.",
+                "The package may have been made with a later transformers. Upgrade to that.",
+            )
 
 
 def find_stack(model: Any) -> Stack:

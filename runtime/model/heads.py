@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import transformers
 from transformers import PreTrainedConfig
 
 from semiopen.formats.errors import IntegrityError, SemiOpenError
@@ -77,14 +76,7 @@ def require_filled(
     if unfilled:
         names = ", ".join(sorted(unfilled)[:3])
         raise IntegrityError(f"The package has no weights that fit {names}.")
-    # Another release may build other layers from one config, and would run without their parts.
-    stack = find_stack(model)
-    if unused := [name for name in info["unexpected_keys"] if stack.layer_of(name) is not None]:
-        raise IntegrityError(
-            f"The model that transformers {transformers.__version__} builds has no place for "
-            f"{min(unused)}.",
-            "The package may have been made with a later transformers. Upgrade to that.",
-        )
+    find_stack(model).refuse_unused(info["unexpected_keys"])
     if resized and not may_resize:
         name, (stored, needed) = min(resized.items())
         raise SemiOpenError(

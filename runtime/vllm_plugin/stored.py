@@ -59,18 +59,19 @@ class StoredModel:
             raise UnsupportedModelError(
                 "Every layer of this package is sealed, so vLLM has none to run.", _USE_TRANSFORMERS
             )
-        if self._derived is None:
-            return
-        if (head := self._derived.derivation.head) != "causal-lm":
+        if self._derived and (head := self._derived.derivation.head) != "causal-lm":
             raise UnsupportedModelError(
                 f"vLLM serves a package only to generate, and this fine-tune's head is {head}.",
                 _USE_TRANSFORMERS,
             )
-        if getattr(self.config, "quantization_config", None):
+        if self._derived and getattr(self.config, "quantization_config", None):
             raise UnsupportedModelError(
                 "vLLM cannot serve a fine-tune that was saved quantised.", _USE_TRANSFORMERS
             )
-        self._require_whole()
+        stack, keys = self.skeleton.stack, self.skeleton.keys
+        stack.refuse_unused(s.name for _, s in self._stored_tensors() if not keys.target(s.name))
+        if self._derived:
+            self._require_whole()
 
     def _require_whole(self) -> None:
         """Nobody has signed a fine-tune's tensors, and vLLM does not notice all that are absent."""

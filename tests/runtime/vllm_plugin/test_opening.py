@@ -64,6 +64,7 @@ def test_a_fine_tune_from_someone_else_must_be_allowed(refusal, tuned, tmp_path)
     ("change", "words"),
     [
         ({"model.layers.3.mlp.up_proj.weight": None}, "no weights that fit model.layers.3.mlp.up"),
+        ({"model.layers.3.gate.weight": torch.zeros(1)}, "no place for model.layers.3.gate"),
         ({"embed_tokens.weight": torch.zeros(259, 128)}, "embedding is not the vendor's"),
     ],
 )
