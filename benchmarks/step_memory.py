@@ -18,7 +18,7 @@ from semiopen.formats.package.manifest import SHARD_FILE
 from semiopen.formats.package.shard import Seal, unseal
 from semiopen.formats.package.signed import open_package
 from semiopen.formats.wire.frames import Past, Tokens
-from semiopen.runtime.client.calls import make_step
+from semiopen.runtime.client.steps import make_step
 from semiopen.runtime.enclave.engines.choice import open_engine
 from semiopen.runtime.enclave.serving.session import Resources, Session
 from semiopen.vendor_sdk.home.home import Home

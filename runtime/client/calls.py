@@ -8,11 +8,8 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, Protocol, Self
-
-import numpy as np
 
 from semiopen.formats.errors import (
     EnclaveError,
@@ -24,20 +21,28 @@ from semiopen.formats.wire.frames import (
     DTYPE_BYTES,
     MAX_CALL_TOKENS,
     MAX_RELEASES,
-    MAX_SEQUENCES,
     Dtype,
-    Ints,
-    Outcome,
     Past,
     RaggedStep,
     Reply,
     Status,
     Step,
     Tokens,
-    encode_tokens,
 )
-from semiopen.runtime.client.connection import Connection, Endpoint
-from semiopen.runtime.process.sockets import hang_up
+from semiopen.runtime.client.connection import (
+    Connection,
+    Locator,
+    UnreachableError,
+    connect_to_first,
+)
+from semiopen.runtime.client.steps import (
+    Continuation,
+    Continued,
+    make_ragged_step,
+    make_step,
+    read_continued,
+    within_limits,
+)
 
 _RETRY_SECONDS = 0.25
 _MAX_DROPS = 3
@@ -55,130 +60,6 @@ class Boundary(Protocol):
         """Let a state go. Called from finalizers, so it must never block."""
 
 
-@dataclass(frozen=True, repr=False)
-class Continuation:
-    """New tokens of one sequence, with no padding and at the positions that follow its past."""
-
-    ids: Ints  # [length]
-    past: Past | None  # Of a state with one row.
-
-
-@dataclass(frozen=True, repr=False)
-class Continued:
-    output: memoryview  # The bytes of [length, width].
-    state: str
-
-
-class Locator(Protocol):
-    reconnect_seconds: float
-
-    def endpoints(self) -> list[Endpoint]: ...
-
-    def each(self) -> "Sequence[Locator]":
-        """A locator for each of the enclaves that this one tries in turn."""
-
-    def stop(self) -> None:
-        """End any enclave of this object's own. `endpoints` would start another."""
-
-
-def make_step(
-    tokens: Tokens, dtype: Dtype, past: Past | None, keep: bool, release: list[str]
-) -> tuple[Step, bytes]:
-    fields = {
-        "dtype": dtype,
-        "batch": tokens.ids.shape[0],
-        "length": tokens.ids.shape[1],
-        "has_positions": tokens.positions is not None,
-        "has_padding": tokens.attended is not None,
-        "past": past,
-        "keep": keep,
-        "release": release,
-    }
-    step = Step.from_fields(fields, "This call to the enclave")
-    return step, encode_tokens(tokens.ids, tokens.positions, tokens.attended)
-
-
-def make_ragged_step(
-    sequences: Sequence[Continuation], dtype: Dtype, release: list[str]
-) -> tuple[RaggedStep, bytes]:
-    sizes = [{"length": len(each.ids), "past": each.past} for each in sequences]
-    fields = {"dtype": dtype, "sequences": sizes, "release": release}
-    step = RaggedStep.from_fields(fields, "This call to the enclave")
-    return step, encode_tokens(np.concatenate([each.ids for each in sequences]), None, None)
-
-
-def _within_limits(sequences: Sequence[Continuation]) -> Iterator[list[Continuation]]:
-    """In order, as many as one step holds. A sequence that no step would hold comes alone."""
-    part: list[Continuation] = []
-    tokens = 0
-    for each in sequences:
-        length = len(each.ids) or MAX_CALL_TOKENS + 1
-        if part and (tokens + length > MAX_CALL_TOKENS or len(part) == MAX_SEQUENCES):
-            yield part
-            part, tokens = [], 0
-        part.append(each)
-        tokens += length
-    if part:
-        yield part
-
-
-def _continued(
-    reply: Reply, output: bytearray, sizes: list[int]
-) -> list[Continued | SemiOpenError]:
-    """From the reply to either kind of step. `sizes` are the bytes of each sequence's output."""
-    if reply.problem:
-        if isinstance(error := reply.problem.to_error(), LicenseError):
-            raise error
-        return [reply.problem.to_error() for _ in sizes]
-    outcomes = reply.sequences or [Outcome(state=reply.state)]
-    results: list[Continued | SemiOpenError] = []
-    rest, start = memoryview(output), 0
-    for outcome, size in zip(outcomes, sizes, strict=False):
-        if outcome.problem:
-            results.append(outcome.problem.to_error())
-        elif outcome.state:
-            results.append(Continued(rest[start : start + size], outcome.state))
-            start += size
-    if not len(results) == len(outcomes) == len(sizes) or start != len(output):
-        raise EnclaveError("The enclave's reply does not fit the call.")
-    return results
-
-
-class UnreachableError(EnclaveError):
-    """Nothing answers, as during a restart."""
-
-
-class _Line(Connection):
-    """A connection that another thread can check on and break."""
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint)
-        self.endpoint = endpoint
-        self.broken_for: SemiOpenError | None = None
-
-    def interrupt(self, reason: SemiOpenError) -> None:
-        self.broken_for = reason
-        hang_up(self._socket)
-
-
-def connect_to_first(endpoints: Sequence[Endpoint]) -> _Line:
-    """Try each in order. A refusal is reported in preference to silence from the others."""
-    refusals, silences = [], []
-    for endpoint in endpoints:
-        try:
-            return _Line(endpoint)
-        except SemiOpenError as error:
-            refusals.append(error)
-        except OSError as error:
-            silences.append(f"{endpoint.address} ({error.strerror or error})")
-    if refusals:
-        raise refusals[0]
-    raise UnreachableError(
-        f"The enclave cannot be reached at {', '.join(silences)}.",
-        "Check that it is running. It stops when its lease ends.",
-    )
-
-
 class EnclaveClient:
     def __init__(self, locator: Locator, *, waits: bool = True) -> None:
         """If it `waits`, a call outlasts a restart of the enclave."""
@@ -192,7 +73,7 @@ class EnclaveClient:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._connection: _Line | None = None
+        self._connection: Connection | None = None
         self._released: deque[str] = deque()
 
     def connect(self) -> None:
@@ -228,7 +109,7 @@ class EnclaveClient:
         """
         results: list[Continued | SemiOpenError] = []
         try:
-            for part in _within_limits(sequences):
+            for part in within_limits(sequences):
                 with self._lock:
                     self._continue_part(part, dtype, width, results)
         except BaseException:
@@ -250,7 +131,7 @@ class EnclaveClient:
             reply, output = self._send(step, body, sum(sizes))
             if isinstance(step, RaggedStep) and not self._connected().takes_ragged_steps:
                 return False  # It has just connected, so the releases were of states that are gone.
-            results.extend(_continued(reply, output, sizes))
+            results.extend(read_continued(reply, output, sizes))
             self._warn_of(reply.notices)
             return True
 
@@ -333,7 +214,7 @@ class EnclaveClient:
         for kind in notices.keys() - before.keys():
             warnings.warn(notices[kind], SemiOpenWarning, stacklevel=1)
 
-    def _connected(self) -> _Line:
+    def _connected(self) -> Connection:
         if self._connection is None:
             self._connection = connect_to_first(self.locator.endpoints())
             self.connection_count += 1

@@ -4,9 +4,11 @@ import hashlib
 import socket
 import ssl
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from semiopen.formats.errors import EnclaveError, ProtocolError
+from semiopen.formats.errors import EnclaveError, ProtocolError, SemiOpenError
 from semiopen.formats.licensing.key_release import MAX_TRANSIT_SECONDS, SIMULATED
 from semiopen.formats.protocols import RAGGED_PROTOCOL, STEP_PROTOCOLS, Offer, agree
 from semiopen.formats.signing import PublicKey
@@ -14,7 +16,7 @@ from semiopen.formats.wire.connection_file import parse_address
 from semiopen.formats.wire.frames import Hello, Login, RaggedStep, Reply, Step
 from semiopen.formats.wire.problems import Problem
 from semiopen.runtime.process.framing import receive_frame, send_frame
-from semiopen.runtime.process.sockets import tune
+from semiopen.runtime.process.sockets import hang_up, tune
 
 _LOGIN_SECONDS = 10
 
@@ -37,10 +39,28 @@ class Endpoint:
     access_token: str = field(repr=False)
 
 
+class Locator(Protocol):
+    reconnect_seconds: float
+
+    def endpoints(self) -> list[Endpoint]: ...
+
+    def each(self) -> "Sequence[Locator]":
+        """A locator for each of the enclaves that this one tries in turn."""
+
+    def stop(self) -> None:
+        """End any enclave of this object's own. `endpoints` would start another."""
+
+
+class UnreachableError(EnclaveError):
+    """Nothing answers, as during a restart."""
+
+
 class Connection:
-    """Not safe across threads. Raises OSError when the enclave goes away."""
+    """Only `interrupt` is safe across threads. Raises OSError when the enclave goes away."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.broken_for: SemiOpenError | None = None
         self._socket = _open(endpoint.address)
         try:
             hello = receive_frame(self._socket, 0, _LOGIN_SECONDS)[0]
@@ -70,6 +90,10 @@ class Connection:
         send_frame(self._socket, step, body)
         return self._receive(max_output_bytes, None)
 
+    def interrupt(self, reason: SemiOpenError) -> None:
+        self.broken_for = reason
+        hang_up(self._socket)
+
     def close(self) -> None:
         self._socket.close()
 
@@ -94,6 +118,24 @@ class Connection:
                 raise EnclaveError(
                     f"The enclave's grant names another {name}: {given}, not {wanted}."
                 )
+
+
+def connect_to_first(endpoints: Sequence[Endpoint]) -> Connection:
+    """Try each in order. A refusal is reported in preference to silence from the others."""
+    refusals, silences = [], []
+    for endpoint in endpoints:
+        try:
+            return Connection(endpoint)
+        except SemiOpenError as error:
+            refusals.append(error)
+        except OSError as error:
+            silences.append(f"{endpoint.address} ({error.strerror or error})")
+    if refusals:
+        raise refusals[0]
+    raise UnreachableError(
+        f"The enclave cannot be reached at {', '.join(silences)}.",
+        "Check that it is running. It stops when its lease ends.",
+    )
 
 
 def _open(address: str) -> ssl.SSLSocket:

@@ -13,8 +13,7 @@ from semiopen.formats.package.signed import ExpectedPackage, SignedPackage
 from semiopen.formats.signing import PublicKey
 from semiopen.formats.wire.connection_file import ConnectionFile, read_connection_file
 from semiopen.formats.wire.frames import Status
-from semiopen.runtime.client.calls import connect_to_first
-from semiopen.runtime.client.connection import Endpoint, Expectation
+from semiopen.runtime.client.connection import Endpoint, Expectation, connect_to_first
 
 
 def _root(path: StrPath, file: ConnectionFile) -> PublicKey:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from semiopen.formats import errors
 from semiopen.formats.wire.problems import Problem
-from semiopen.runtime.client.calls import UnreachableError
+from semiopen.runtime.client.connection import UnreachableError
 from semiopen.runtime.compat.transformers import served_error
 from semiopen.runtime.endpoint.health import reported_trouble
 

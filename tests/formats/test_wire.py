@@ -6,7 +6,7 @@ import pytest
 import semiopen
 from semiopen.formats.wire import frames
 from semiopen.formats.wire.problems import Problem
-from semiopen.runtime.client.calls import Continuation, make_ragged_step
+from semiopen.runtime.client.steps import Continuation, make_ragged_step
 from support.parsers import RAGGED_BODY, RAGGED_REPLY, RAGGED_STEP
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from semiopen.formats.wire.frames import Past
-from semiopen.runtime.client.calls import Continuation, make_ragged_step
+from semiopen.runtime.client.steps import Continuation, make_ragged_step
 
 
 def following(ids, state=None, length=0):

@@ -12,7 +12,7 @@ from semiopen.runtime.architecture.kept_state import tensors_in
 from semiopen.runtime.architecture.layer_output import expects_tuple
 from semiopen.runtime.architecture.slots import bottom_slots
 from semiopen.runtime.architecture.stack import unsupported
-from semiopen.runtime.client.calls import make_step
+from semiopen.runtime.client.steps import make_step
 from semiopen.runtime.compat.transformers import initialize_loaded, layer_kinds
 from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
 from semiopen.runtime.enclave.serving.session import Resources, Session

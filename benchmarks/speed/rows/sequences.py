@@ -37,7 +37,7 @@ def decoding(package: str, file: str, count: int, new_tokens: int) -> Callable[[
     import numpy as np
 
     from semiopen.formats.wire.frames import Past
-    from semiopen.runtime.client.calls import Continuation
+    from semiopen.runtime.client.steps import Continuation
 
     client, width = client_and_width(package, file)
     starts = np.linspace(_SHORTEST_PAST, _LONGEST_PAST, count).astype(int).tolist()

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from semiopen.formats.errors import EnclaveError, LicenseError, SemiOpenError
 from semiopen.formats.wire.frames import Dtype, Status
-from semiopen.runtime.client.calls import EnclaveClient, Locator, UnreachableError
+from semiopen.runtime.client.calls import EnclaveClient
+from semiopen.runtime.client.connection import Locator, UnreachableError
 from semiopen.runtime.client.sequences.rounds import Rounds
 from semiopen.runtime.client.sequences.spans import Want
 

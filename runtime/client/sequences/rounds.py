@@ -10,9 +10,10 @@ import numpy as np
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning, StateGoneError
 from semiopen.formats.protocols import RAGGED_PROTOCOL
 from semiopen.formats.wire.frames import DTYPE_BYTES, Dtype, Past
-from semiopen.runtime.client.calls import Continuation, Continued, EnclaveClient
+from semiopen.runtime.client.calls import EnclaveClient
 from semiopen.runtime.client.sequences.prefixes import Held, Prefixes, State
 from semiopen.runtime.client.sequences.spans import TOKEN_BYTES, Want, common_length
+from semiopen.runtime.client.steps import Continuation, Continued
 
 _MAX_LOSSES = 3  # After so many states have gone, a sequence is sent whole, which needs none.
 # A prompt's last tokens are the likeliest to change: they are guesses, or a template's cue to

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from semiopen.formats.errors import EnclaveError, SemiOpenError
 from semiopen.formats.wire.frames import Dtype
-from semiopen.runtime.client.calls import EnclaveClient, UnreachableError
+from semiopen.runtime.client.calls import EnclaveClient
+from semiopen.runtime.client.connection import UnreachableError
 from semiopen.runtime.client.sequences.lanes import Lane
 from semiopen.runtime.client.sequences.placement import place
 from semiopen.runtime.client.sequences.spans import Rows, Span, Want

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from semiopen.formats.errors import StateGoneError
-from semiopen.runtime.client.calls import Continued
 from semiopen.runtime.client.sequences import Sequences, Span, lanes
+from semiopen.runtime.client.steps import Continued
 
 
 def checksums(tokens):

@@ -13,8 +13,8 @@ import pytest
 import semiopen
 from semiopen.formats.signing import SigningKey
 from semiopen.formats.wire.frames import Hello, Past, Reply, Tokens
-from semiopen.runtime.client.calls import make_step
 from semiopen.runtime.client.connection import Connection
+from semiopen.runtime.client.steps import make_step
 from semiopen.runtime.enclave.lease.tls import new_identity
 from semiopen.runtime.process.framing import receive_frame, send_frame
 from support.tiny import VOCABULARY

@@ -19,9 +19,10 @@ from prometheus_client.parser import text_string_to_metric_families
 import semiopen
 from semiopen.formats.wire.connection_file import parse_address
 from semiopen.formats.wire.frames import Past, Tokens
-from semiopen.runtime.client.calls import EnclaveClient, make_step
+from semiopen.runtime.client.calls import EnclaveClient
 from semiopen.runtime.client.connection import Connection
 from semiopen.runtime.client.remote_enclaves import _endpoints, read_connection_file
+from semiopen.runtime.client.steps import make_step
 from support.deployment import deployed
 from support.processes import wait_until
 from support.tiny import AtStep, generated, prompts

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 import semiopen
 from semiopen.formats.package.onnx_layout import GRAPH_ENTRY
 from semiopen.formats.wire.frames import Past, Tokens
-from semiopen.runtime.client.calls import make_step
+from semiopen.runtime.client.steps import make_step
 from semiopen.runtime.enclave.engines import onnx_engine
 from semiopen.runtime.enclave.engines.interface import Call
 from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
@@ -58,7 +58,8 @@ def run_in(folder, script, *arguments):
 def test_the_enclave_imports_no_torch_and_writes_no_file(onnx_package, stock, tmp_path):
     script = """
 import json, sys, threading, time, numpy as np, pathlib, semiopen
-from semiopen.runtime.client.calls import connect_to_first, make_step
+from semiopen.runtime.client.connection import connect_to_first
+from semiopen.runtime.client.steps import make_step
 from semiopen.formats.wire.frames import Tokens
 from semiopen.runtime.client.remote_enclaves import _endpoints, read_connection_file
 serve = lambda: semiopen.serve_enclave(*sys.argv[1:], listen=["127.0.0.1:0"])

@@ -7,8 +7,9 @@ import torch
 import semiopen
 from semiopen.formats.errors import StateGoneError
 from semiopen.formats.wire.frames import MAX_SEQUENCES
-from semiopen.runtime.client import calls, connection
-from semiopen.runtime.client.calls import EnclaveClient, make_ragged_step
+from semiopen.runtime.client import connection, steps
+from semiopen.runtime.client.calls import EnclaveClient
+from semiopen.runtime.client.steps import make_ragged_step
 from support.ragged import following
 from support.tiny import VOCABULARY, prompts
 
@@ -31,14 +32,14 @@ def client(model, vendor_home):
 @pytest.fixture
 def sent(monkeypatch):
     """Each step that is given to a connection."""
-    steps, send = [], connection.send_frame
+    given, send = [], connection.send_frame
 
     def recording(peer, header, *body):
-        steps.extend([header] if hasattr(header, "release") else [])
+        given.extend([header] if hasattr(header, "release") else [])
         send(peer, header, *body)
 
     monkeypatch.setattr(connection, "send_frame", recording)
-    return steps
+    return given
 
 
 @torch.no_grad()
@@ -67,7 +68,7 @@ def test_a_refused_sequence_holds_up_no_other(protocol, client, stock, sent):
 
 
 def test_a_list_past_a_steps_limits_is_split(client, stock, sent, monkeypatch):
-    monkeypatch.setattr(calls, "MAX_CALL_TOKENS", 600)
+    monkeypatch.setattr(steps, "MAX_CALL_TOKENS", 600)
     texts = [*prompts(MAX_SEQUENCES + 1, 1), *prompts(3, 250)]
     results = client.continue_each(list(map(following, texts)), "float32", WIDTH)
     assert [len(step.sequences) for step in sent] == [MAX_SEQUENCES, 3, 1]
@@ -76,7 +77,7 @@ def test_a_list_past_a_steps_limits_is_split(client, stock, sent, monkeypatch):
 
 
 def test_a_call_that_raises_part_way_leaves_no_state(protocol, client, monkeypatch):
-    monkeypatch.setattr(calls, "MAX_CALL_TOKENS", 10)
+    monkeypatch.setattr(steps, "MAX_CALL_TOKENS", 10)
     client.connect()
     step, kept = client._connection.step, []
 

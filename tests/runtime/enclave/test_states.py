@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 import semiopen
 from semiopen.formats.errors import StateGoneError
 from semiopen.formats.wire.frames import Past, Tokens
-from semiopen.runtime.client.calls import make_step
+from semiopen.runtime.client.steps import make_step
 from semiopen.runtime.enclave.engines.onnx_engine import OnnxEngine
 from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
 from semiopen.runtime.enclave.serving.limits import Limits

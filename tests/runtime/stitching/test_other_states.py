@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import semiopen
 from semiopen.formats.wire.frames import Past, Tokens
 from semiopen.runtime.architecture.kept_state import tensors_in
-from semiopen.runtime.client.calls import make_step
+from semiopen.runtime.client.steps import make_step
 from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
 from support.engines import opened
 from support.released_shapes import RELEASED
