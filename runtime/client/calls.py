@@ -105,13 +105,16 @@ class EnclaveClient:
     ) -> list[Continued | SemiOpenError]:
         """A refusal of one sequence is returned in its place, and does not hold up the others.
 
-        It raises if the enclave cannot be reached or the licence refuses, and then keeps no state.
+        One by the licence stands for all that follow too, which are not sent. It raises if the
+        enclave cannot be reached, and then keeps no state.
         """
         results: list[Continued | SemiOpenError] = []
         try:
             for part in within_limits(sequences):
                 with self._lock:
                     self._continue_part(part, dtype, width, results)
+                if isinstance(last := results[-1], LicenseError):
+                    return results + [last] * (len(sequences) - len(results))
         except BaseException:
             self._released.extend(each.state for each in results if isinstance(each, Continued))
             raise
@@ -143,6 +146,8 @@ class EnclaveClient:
             for each in part:
                 tokens = Tokens(each.ids[None], None, None)
                 call(*make_step(tokens, dtype, each.past, True, self._take_releases()), [each])
+                if isinstance(results[-1], LicenseError):
+                    return
 
     def _take_releases(self) -> list[str]:
         return [self._released.popleft() for _ in range(min(len(self._released), MAX_RELEASES))]
@@ -152,8 +157,9 @@ class EnclaveClient:
 
     def status(self) -> Status:
         """Asked on another connection, so that it waits for no step."""
+        endpoints = self.locator.endpoints(is_check=True)
         try:
-            with contextlib.closing(connect_to_first(self.locator.endpoints())) as connection:
+            with contextlib.closing(connect_to_first(endpoints)) as connection:
                 status = connection.welcome.status
         except UnreachableError as error:
             self._blame_any_lease(error)

@@ -48,13 +48,13 @@ class ChildEnclave:
         self._environment = {**os.environ, "SEMIOPEN_HOME": str(home_folder())}
         self._start()
 
-    def endpoints(self) -> list[Endpoint]:
+    def endpoints(self, *, is_check: bool = False) -> list[Endpoint]:
         """Where the child listens, once it is ready. A child that has died is replaced."""
         if os.getpid() == self._owner:
             with self._lock:
+                self._has_only_been_checked &= is_check
                 if self._reported and self.process.poll() is not None:
-                    self._stop()
-                    self._start()
+                    self._replace(is_check)
                 if not self._reported:
                     self._await_report()
         return [self._endpoint]
@@ -62,11 +62,24 @@ class ChildEnclave:
     def each(self) -> list["ChildEnclave"]:
         return [self]
 
+    def _replace(self, is_check: bool) -> None:
+        """Checks recur unasked, and each child takes a lease, which is lost if it is killed."""
+        if is_check and self._is_stopped:
+            raise EnclaveError("The enclave was stopped.", "The next request starts another.")
+        if self._has_only_been_checked and self.process.returncode:
+            raise EnclaveError(
+                f"The enclave keeps ending, last with status {self.process.returncode}.",
+                "Check that the machine has enough memory. The next request starts another.",
+            )
+        self._stop()
+        self._start()
+        self._has_only_been_checked = is_check
+
     def _start(self) -> None:
         folder = socket_folder()
         socket = str(Path(folder, "socket"))
         self._endpoint = Endpoint(f"unix:{socket}", self._expected, secrets.token_urlsafe(32))
-        self._reported = False
+        self._reported = self._is_stopped = self._has_only_been_checked = False
         # -P keeps the working folder, which may be a downloaded repo, off the import path.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "semiopen.runtime.enclave.entry_points.child"],
@@ -88,8 +101,10 @@ class ChildEnclave:
             pipe.write(launch.to_bytes() + b"\n")
 
     def stop(self) -> None:
-        self._stop()
-        self._reported = True
+        if os.getpid() == self._owner:
+            with self._lock:
+                self._stop()
+                self._reported = self._is_stopped = True
 
     def _await_report(self) -> None:
         report = cast(IO[bytes], self.process.stdout).read()

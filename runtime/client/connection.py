@@ -42,7 +42,8 @@ class Endpoint:
 class Locator(Protocol):
     reconnect_seconds: float
 
-    def endpoints(self) -> list[Endpoint]: ...
+    def endpoints(self, *, is_check: bool = False) -> list[Endpoint]:
+        """A check has no tokens to compute, and so is less reason to start an enclave."""
 
     def each(self) -> "Sequence[Locator]":
         """A locator for each of the enclaves that this one tries in turn."""

@@ -36,7 +36,7 @@ class RemoteEnclaves:
         self._package, self._license = package, license
         self._known = {path: _checked_endpoints(path, package, license) for path in paths}
 
-    def endpoints(self) -> list[Endpoint]:
+    def endpoints(self, *, is_check: bool = False) -> list[Endpoint]:
         """A restart may have brought a new port, token or licence. The file is checked as it was
         at first, and may not turn hardware into a simulation.
         """

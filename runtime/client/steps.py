@@ -7,7 +7,6 @@ import numpy as np
 
 from semiopen.formats.errors import (
     EnclaveError,
-    LicenseError,
     SemiOpenError,
 )
 from semiopen.formats.wire.frames import (
@@ -85,8 +84,6 @@ def read_continued(
 ) -> list[Continued | SemiOpenError]:
     """From the reply to either kind of step. `sizes` are the bytes of each sequence's output."""
     if reply.problem:
-        if isinstance(error := reply.problem.to_error(), LicenseError):
-            raise error
         return [reply.problem.to_error() for _ in sizes]
     outcomes = reply.sequences or [Outcome(state=reply.state)]
     results: list[Continued | SemiOpenError] = []

@@ -1,16 +1,19 @@
 """Answering spans on one enclave, in as many round trips as it takes to send each token once."""
 
+import contextlib
 import time
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 
 import numpy as np
 
-from semiopen.formats.errors import SemiOpenError, SemiOpenWarning, StateGoneError
+from semiopen.formats.errors import LicenseError, SemiOpenError, SemiOpenWarning, StateGoneError
 from semiopen.formats.protocols import RAGGED_PROTOCOL
 from semiopen.formats.wire.frames import DTYPE_BYTES, Dtype, Past
 from semiopen.runtime.client.calls import EnclaveClient
+from semiopen.runtime.client.sequences.allowance import Allowance
 from semiopen.runtime.client.sequences.prefixes import Held, Prefixes, State
 from semiopen.runtime.client.sequences.spans import TOKEN_BYTES, Want, common_length
 from semiopen.runtime.client.steps import Continuation, Continued
@@ -31,7 +34,7 @@ class _Job:
     Its first `common` tokens are those of `parent`.
     """
 
-    __slots__ = ("common", "end", "losses", "parent", "past", "reached", "start", "want")
+    __slots__ = ("common", "end", "losses", "parent", "past", "reached", "refusal", "start", "want")
     parent: Held | None
     past: State | None
     common: int
@@ -42,6 +45,15 @@ class _Job:
         self.want = want
         self.reached: State | None = None  # Held here too, so that every round gets further.
         self.losses = 0
+        self.refusal: LicenseError | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.losses >= _MAX_LOSSES
+
+    @property
+    def tokens_to_finish(self) -> int:
+        return self.end - self.start + self.want.length - max(self.end, self.common)
 
     def continuation(self) -> Continuation:
         start, past = self.start, self.past
@@ -63,13 +75,33 @@ class Rounds:
 
     def answer(self, wants: Sequence[Want]) -> None:
         """Raises if the enclave fails, or its licence does. Some wants are then still open."""
-        jobs = [_Job(want) for want in wants]
+        jobs = left = [_Job(want) for want in wants]
+        allowance: Allowance | None = None
         try:
-            while chosen := self._next_round(jobs):
-                self._run(chosen)
-                jobs = [job for job in jobs if job.want.is_open]
+            while chosen := self._next_round(left):
+                if chosen := _within(allowance, chosen) if allowance else chosen:
+                    allowance = self._run_and_count(chosen, allowance)
+                left = [job for job in left if job.want.is_open and job.refusal is None]
         finally:
             self.prefixes.fit()
+        for job in jobs:
+            if job.refusal is not None:
+                raise job.refusal
+
+    def _run_and_count(self, jobs: list[_Job], allowance: Allowance | None) -> Allowance | None:
+        """What is allowed afterwards. Each refusal makes the steps smaller, or is raised."""
+        refusal, refused_tokens = None, 0
+        for job, result in zip(jobs, self._run(jobs), strict=True):
+            if isinstance(result, LicenseError):
+                refusal, refused_tokens = result, refused_tokens + job.end - job.start
+            elif allowance and isinstance(result, Continued):
+                allowance.tokens -= job.end - job.start
+        if refusal is None:
+            return allowance
+        with contextlib.suppress(SemiOpenError):
+            if allowance := Allowance.after(refusal, refused_tokens, self._client.status()):
+                return allowance
+        raise refusal
 
     def _next_round(self, jobs: list[_Job]) -> list[_Job]:
         """Of those that would send the same token, one goes, and the others find it held later."""
@@ -98,8 +130,7 @@ class Rounds:
                 if not want.is_open:
                     return None
         job.past, job.start, job.end = None, 0, want.length
-        is_whole = job.losses >= _MAX_LOSSES
-        if parent is not None and not is_whole:
+        if parent is not None and not job.is_whole:
             self._find_past(job, parent, want.done if want.done < common else common)
             if want.done < common:  # Their outputs did not fit in memory.
                 job.end = min(common, parent.outputs_from)
@@ -107,7 +138,7 @@ class Rounds:
             if job.start < common:  # Up to the branch first, so that there is a state at it.
                 job.end = common
                 return parent, job.start, common
-        if not (self._can_crop or is_whole) and job.end - job.start >= 2 * _UNSURE_TOKENS:
+        if not (self._can_crop or job.is_whole) and job.end - job.start >= 2 * _UNSURE_TOKENS:
             job.end -= _UNSURE_TOKENS
         # It is named by its first new token, so no two sequences come to hold the same one.
         known = common * TOKEN_BYTES
@@ -124,7 +155,7 @@ class Rounds:
             if state and job.start < state.length <= most and not state.is_gone:
                 job.past, job.start = state, state.length
 
-    def _run(self, jobs: list[_Job]) -> None:
+    def _run(self, jobs: list[_Job]) -> list[Continued | SemiOpenError]:
         continuations = [job.continuation() for job in jobs]
         self.sent_at = time.monotonic()
         try:
@@ -140,8 +171,9 @@ class Rounds:
                 self._keep(job, result, children[job.parent] == 1)
             elif isinstance(result, StateGoneError) and job.past and job.parent:
                 self._note_loss(job, job.past, job.parent)
-            else:
+            elif not isinstance(result, LicenseError):
                 job.want.error = result
+        return results
 
     def _keep(self, job: _Job, result: Continued, is_only_child: bool) -> None:
         want, parent, start, end = job.want, job.parent, job.start, job.end
@@ -163,3 +195,19 @@ class Rounds:
         state.is_gone = True
         self.prefixes.drop_gone_states(parent)
         warnings.warn(_LOSS_WARNING, SemiOpenWarning, stacklevel=1)
+
+
+def _within(allowance: Allowance, jobs: list[_Job]) -> list[_Job]:
+    """One step's worth, cheapest first. No tokens go to a job that could not be finished."""
+    fitted: list[_Job] = []
+    room, tokens = allowance.step_tokens, allowance.tokens
+    for job in sorted(jobs, key=attrgetter("tokens_to_finish")):
+        needed = job.tokens_to_finish
+        if needed > tokens or (job.is_whole and needed > room):
+            if not fitted:  # Otherwise those before it may yet send some of its tokens.
+                job.refusal = allowance.refusal_of(needed)
+        elif room:
+            job.end = min(job.end, job.start + room)
+            room, tokens = room - (job.end - job.start), tokens - needed
+            fitted.append(job)
+    return fitted

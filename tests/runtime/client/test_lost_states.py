@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from semiopen.formats.errors import StateGoneError
+from semiopen.formats.errors import LicenseError, StateGoneError
 from semiopen.runtime.client.sequences import Sequences, Span, lanes
 from semiopen.runtime.client.steps import Continued
 
@@ -23,8 +23,10 @@ def checksums(tokens):
 
 class Forgetful:
     protocol = 2
+    locator = SimpleNamespace(reconnect_seconds=0)
 
-    def __init__(self, chance, loss, can_crop):
+    def __init__(self, chance, loss, can_crop, lease):
+        self.lease = lease
         self.chance, self.loss, self.can_crop = chance, loss, can_crop
         self.states, self.connection_count = {}, 0
 
@@ -32,7 +34,14 @@ class Forgetful:
         if self.chance.random() < self.loss / 10:
             self.states.clear()
             self.connection_count += 1
+        if sum(len(each.ids) for each in sequences) > self.lease:
+            return [LicenseError("More than a lease.") for _ in sequences]
         return list(map(self._continue, sequences))
+
+    def status(self):
+        return SimpleNamespace(
+            tokens_left=self.lease, license_tokens_left=1 << 30, renewal=None, notices={}
+        )
 
     def release(self, state):
         self.states.pop(state, None)
@@ -51,9 +60,9 @@ class Forgetful:
         return Continued(memoryview(checksums(tokens)[len(before) :].tobytes()), state)
 
 
-def run(monkeypatch, seed, loss, can_crop, count, calls=60):
+def run(monkeypatch, seed, loss, can_crop, count, lease, calls=60):
     chance = random.Random(seed)
-    enclaves = [Forgetful(random.Random(seed), loss, can_crop) for _ in range(count)]
+    enclaves = [Forgetful(random.Random(seed), loss, can_crop, lease) for _ in range(count)]
     monkeypatch.setattr(lanes, "EnclaveClient", lambda enclave, waits: enclave)
     client = SimpleNamespace(locator=SimpleNamespace(each=lambda: enclaves))
     max_bytes = chance.choice([500, 5000, 1 << 20])
@@ -68,6 +77,10 @@ def run(monkeypatch, seed, loss, can_crop, count, calls=60):
             spans.append(Span(chance.randrange(6), np.array(tokens, np.int32), start, scope))
             seen.append(tokens)
         for span, output in zip(spans, sequences.outputs(spans), strict=True):
+            if isinstance(output, LicenseError):  # Only states carry a sequence across leases.
+                assert loss
+                assert len(span.tokens) > lease
+                continue
             assert output.tobytes() == checksums(span.tokens.tolist())[span.start :].tobytes()
         sequences.finish([chance.randrange(8)])
         for lane, enclave in zip(sequences._lanes, enclaves, strict=True):
@@ -87,5 +100,6 @@ def assert_sound(prefixes, enclave):
 @pytest.mark.filterwarnings("ignore::semiopen.SemiOpenWarning")
 @pytest.mark.parametrize("can_crop", [True, False])
 @pytest.mark.parametrize(("loss", "count"), [(0, 1), (0.3, 1), (0.3, 2), (1, 1)])
-def test_every_span_gets_its_outputs_and_no_state_leaks(monkeypatch, loss, can_crop, count):
-    run(monkeypatch, 0, loss, can_crop, count)
+@pytest.mark.parametrize("lease", [1 << 20, 25])
+def test_every_span_gets_its_outputs_and_no_state_leaks(monkeypatch, loss, can_crop, count, lease):
+    run(monkeypatch, 0, loss, can_crop, count, lease)

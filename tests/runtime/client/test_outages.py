@@ -48,6 +48,28 @@ def test_a_child_that_dies_is_replaced(stock, model):
     assert asker.cost(("a", tokens, 11)) == 1
 
 
+def test_checks_start_no_child_after_close_and_replace_a_killed_one_only_once(stock, model):
+    asker = Asker(model._stitch.boundary, stock)
+    asker.client.close()
+    closed = enclave_process(model)
+    assert "was stopped" in str(asker.sequences.trouble())
+    assert enclave_process(model) is closed
+    asker.answer(("a", text(5, 0), 0))
+
+    def kill():
+        process = enclave_process(model)
+        process.kill()
+        process.wait()
+        return process
+
+    kill()
+    wait_until(lambda: not asker.sequences.trouble() and enclave_process(model).poll() is None)
+    killed = kill()
+    assert "keeps ending" in str(asker.sequences.trouble())
+    assert enclave_process(model) is killed
+    asker.answer(("a", text(6, 0), 5))
+
+
 def test_the_only_enclave_restarts_freezes_and_stays_away(site, stock, monkeypatch):
     _, license, (enclave,) = started(site)
     asker, tokens = asker_of(site, stock, [enclave]), text(20, 0)
@@ -93,6 +115,23 @@ def test_a_slow_step_is_waited_for_and_a_spent_licence_recovers(site, stock):
     site.transfer()
     wait_until(lambda: asker.sequences.trouble() is None)  # With no call to prompt it.
     assert asker.cost(("a", tokens, 25)) == 15
+
+
+@pytest.mark.parametrize("protocol", [2, pytest.param(1, marks=pytest.mark.system)])
+def test_a_step_that_a_lease_or_the_licence_cannot_cover_is_split(
+    site, stock, monkeypatch, protocol
+):
+    monkeypatch.setattr(connection, "STEP_PROTOCOLS", (protocol,))
+    _, _, enclaves = started(site, tokens=100, lease_tokens=20)
+    asker, long = asker_of(site, stock, enclaves), text(90, 0)
+    assert asker.cost(("b", text(12, 1), 0), ("c", text(12, 2), 0), ("a", long[:45], 0)) == 69
+
+    # Of the 31 that are left, none goes to a sequence that cannot be finished.
+    *answered, refused = asker.ask(("b", text(15, 1), 12), ("d", long[:50], 0), ("a", long, 45))
+    assert not any(isinstance(each, Exception) for each in answered)
+    assert isinstance(refused, LicenseError)
+    assert "top up" in str(refused)
+    assert asker.used() == 69 + 3 + 5
 
 
 @pytest.mark.parametrize("can_crop", [True, pytest.param(False, marks=pytest.mark.system)])

@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import subprocess
+import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ import pytest
 import semiopen
 from semiopen.runtime.enclave.standalone import _read_token
 from support.deployment import free_port
+from support.processes import wait_until
 
 TOKEN = "c2VtaW9wZW4gdGVzdCB0b2tlbiwgbm90IGEgc2VjcmV0+/="
 
@@ -67,3 +71,28 @@ def test_a_mounted_secret_keeps_connection_files_good_across_a_restart(site):
     assert semiopen.enclave_status(handed_out).license_id == license_id
     assert TOKEN not in first.log + second.log
     assert TOKEN.encode() not in Path(f"/proc/{second.process.pid}/cmdline").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_bundle_takes_its_token_from_a_file_too(site, monkeypatch):
+    license_id, license = site.issue()
+    site.start_broker()
+    monkeypatch.setenv("SEMIOPEN_HOME", str(site.builder_home))
+    with tarfile.open(semiopen.bundle_enclave(site.folder / "bundle.tar").output) as archive:
+        archive.extractall(site.folder, filter="data")
+    secret, file = site.folder / "token", site.folder / "enclave.json"
+    secret.write_text(f"{TOKEN}\n")
+    command = [sys.executable, site.folder / "semiopen-enclave/app", site.package]
+    command += ["--license", license, "--listen", "127.0.0.1:0"]
+    command += ["--connection-file", file, "--access-token-file", secret]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as enclave:
+        try:
+            wait_until(lambda: file.exists() or enclave.poll() is not None)
+            assert file.exists(), enclave.stderr.read()
+            assert json.loads(file.read_text())["access_token"] == TOKEN
+            assert semiopen.enclave_status(file).license_id == license_id
+        finally:
+            enclave.terminate()
+            log = enclave.communicate(timeout=60)[1]
+    assert "Ready on" in log
+    assert TOKEN not in log

@@ -76,23 +76,41 @@ def test_a_list_past_a_steps_limits_is_split(client, stock, sent, monkeypatch):
         assert_is_stock(results[number], stock, texts[number], len(texts[number]))
 
 
+def test_a_licence_that_refuses_part_way_wastes_nothing(protocol, client, stock, monkeypatch):
+    monkeypatch.setattr(steps, "MAX_CALL_TOKENS", 10 if protocol == 2 else 20)
+    client.connect()
+    step, calls, texts = client._connection.step, [], prompts(4)
+
+    def short_of_tokens(*given):
+        calls.append(given)
+        if len(calls) == 1:
+            return step(*given)
+        refusal = semiopen.LicenseError("The lease has 0 left.")
+        return connection.Reply(problem=connection.Problem.from_error(refusal)), b""
+
+    client._connection.step = short_of_tokens
+    paid, *refused = client.continue_each(list(map(following, texts)), "float32", WIDTH)
+    assert_is_stock(paid, stock, texts[0], 10)
+    assert [type(each) for each in refused] == [semiopen.LicenseError] * 3
+    assert len(calls) == 2  # Each refusal may take half a minute.
+
+
 def test_a_call_that_raises_part_way_leaves_no_state(protocol, client, monkeypatch):
     monkeypatch.setattr(steps, "MAX_CALL_TOKENS", 10)
     client.connect()
-    step, kept = client._connection.step, []
+    send, kept = client._send, []
 
-    def short_of_tokens(*given):
+    def lost(*given):
         if kept:
-            refusal = semiopen.LicenseError("The lease has 0 left.")
-            return connection.Reply(problem=connection.Problem.from_error(refusal)), b""
-        reply, output = step(*given)
+            raise semiopen.EnclaveError("It has gone.")
+        reply, output = send(*given)
         kept.append(reply.state or reply.sequences[0].state)
         return reply, output
 
-    client._connection.step = short_of_tokens
-    with pytest.raises(semiopen.LicenseError, match="0 left"):
+    client._send = lost
+    with pytest.raises(semiopen.EnclaveError, match="has gone"):
         client.continue_each(list(map(following, prompts(2))), "float32", WIDTH)
-    del client._connection.step
+    del client._send
     (result,) = client.continue_each([following([5], kept[0], 10)], "float32", WIDTH)
     assert isinstance(result, StateGoneError)
 
