@@ -62,19 +62,6 @@ class ChildEnclave:
     def each(self) -> list["ChildEnclave"]:
         return [self]
 
-    def _replace(self, is_check: bool) -> None:
-        """Checks recur unasked, and each child takes a lease, which is lost if it is killed."""
-        if is_check and self._is_stopped:
-            raise EnclaveError("The enclave was stopped.", "The next request starts another.")
-        if self._has_only_been_checked and self.process.returncode:
-            raise EnclaveError(
-                f"The enclave keeps ending, last with status {self.process.returncode}.",
-                "Check that the machine has enough memory. The next request starts another.",
-            )
-        self._stop()
-        self._start()
-        self._has_only_been_checked = is_check
-
     def _start(self) -> None:
         folder = socket_folder()
         socket = str(Path(folder, "socket"))
@@ -99,6 +86,19 @@ class ChildEnclave:
         )
         with cast(IO[bytes], self.process.stdin) as pipe:
             pipe.write(launch.to_bytes() + b"\n")
+
+    def _replace(self, is_check: bool) -> None:
+        """Checks recur unasked, and each child takes a lease, which is lost if it is killed."""
+        if is_check and self._is_stopped:
+            raise EnclaveError("The enclave was stopped.", "The next request starts another.")
+        if self._has_only_been_checked and self.process.returncode:
+            raise EnclaveError(
+                f"The enclave keeps ending, last with status {self.process.returncode}.",
+                "Check that the machine has enough memory. The next request starts another.",
+            )
+        self._stop()
+        self._start()
+        self._has_only_been_checked = is_check
 
     def stop(self) -> None:
         if os.getpid() == self._owner:

@@ -54,6 +54,9 @@ class Lane:
         except SemiOpenError as error:
             self._note(error)
             return error
+        except BaseException:  # Ctrl-C may have come between a sequence's tokens and its outputs.
+            self.prefixes.clear()
+            raise
         if self.trouble is not None:
             self.check()  # They may all have been answered from memory.
         return None

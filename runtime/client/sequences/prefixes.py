@@ -155,8 +155,11 @@ class Prefixes:
             self._forget(held)
 
     def clear(self) -> None:
-        for held in [held for ordered in self._sorted.values() for held in ordered]:
-            self._forget(held)
+        """It relies on no invariant, so it also mends a change that was left half made."""
+        listed = [held for ordered in self._sorted.values() for held in ordered]
+        self._sorted, self._finished, self.live, self.nbytes = {}, OrderedDict(), {}, 0
+        for held in listed:
+            held.tokens, held.keys, held.states, held.outputs = b"", set(), [], []
 
     def fit(self) -> None:
         """A live sequence gives up only its outputs, without which it still continues."""

@@ -3,9 +3,11 @@
 There, a token's output is a checksum of all the tokens so far.
 """
 
+import contextlib
 import itertools
 import random
 import secrets
+import sys
 import zlib
 from types import SimpleNamespace
 
@@ -13,7 +15,7 @@ import numpy as np
 import pytest
 
 from semiopen.formats.errors import LicenseError, StateGoneError
-from semiopen.runtime.client.sequences import Sequences, Span, lanes
+from semiopen.runtime.client.sequences import Sequences, Span, lanes, prefixes
 from semiopen.runtime.client.steps import Continued
 
 
@@ -87,11 +89,11 @@ def run(monkeypatch, seed, loss, can_crop, count, lease, calls=60):
             assert_sound(lane.prefixes, enclave)
 
 
-def assert_sound(prefixes, enclave):
-    held = [each for ordered in prefixes._sorted.values() for each in ordered]
-    assert prefixes.nbytes == sum(len(each.tokens) + 4 * len(each.outputs) for each in held)
+def assert_sound(kept, enclave):
+    held = [each for ordered in kept._sorted.values() for each in ordered]
+    assert kept.nbytes == sum(len(each.tokens) + 4 * len(each.outputs) for each in held)
     assert enclave.states.keys() <= {state.handle for each in held for state in each.states}
-    for ordered in prefixes._sorted.values():
+    for ordered in kept._sorted.values():
         for one, other in itertools.pairwise(ordered):
             assert one.tokens < other.tokens
             assert not other.tokens.startswith(one.tokens)
@@ -103,3 +105,43 @@ def assert_sound(prefixes, enclave):
 @pytest.mark.parametrize("lease", [1 << 20, 25])
 def test_every_span_gets_its_outputs_and_no_state_leaks(monkeypatch, loss, can_crop, count, lease):
     run(monkeypatch, 0, loss, can_crop, count, lease)
+
+
+@contextlib.contextmanager
+def interrupted_after(lines):
+    """Ctrl-C, before so many lines of the bookkeeping have run."""
+    countdown, before = itertools.count(lines, -1), sys.gettrace()
+
+    def trace(frame, event, _):
+        if frame.f_code.co_filename != prefixes.__file__ or frame.f_code.co_name.startswith("__"):
+            return None
+        if event == "line" and not next(countdown):
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield
+    finally:
+        sys.settrace(before)
+
+
+@pytest.mark.parametrize("can_crop", [True, False])
+def test_an_interruption_anywhere_leaves_no_wrong_output(monkeypatch, can_crop):
+    enclave = Forgetful(random.Random(0), 0, can_crop, 1 << 20)
+    monkeypatch.setattr(lanes, "EnclaveClient", lambda enclave, waits: enclave)
+    client = SimpleNamespace(locator=SimpleNamespace(each=lambda: [enclave]))
+
+    def ask(tokens):
+        (output,) = sequences.outputs([Span("key", np.array(tokens, np.int32), 0)])
+        assert output.tobytes() == checksums(tokens).tobytes()
+
+    for lines in range(150):
+        sequences = Sequences(client, "float32", 1, can_crop=can_crop, max_bytes=40)
+        ask([1, 2, 3])
+        with interrupted_after(lines):
+            ask([1, 2, 4, 5])
+            ask([1, 2, 4, 5, 6, 7])
+        ask([1, 2, 4, 5, 8])
+        ask([1, 2, 4, 5, 6, 7, 9])
