@@ -43,6 +43,8 @@ def _names_a_package(options: Any) -> bool:
     from transformers import PreTrainedConfig
 
     try:
+        if Path(options.model).is_file():  # transformers would read all of it, as a config.
+            return False
         if Path(options.model, MANIFEST_FILE).exists():
             return True
         fields, _ = PreTrainedConfig.get_config_dict(

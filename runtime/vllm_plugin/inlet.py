@@ -11,7 +11,7 @@ from vllm.forward_context import set_forward_context
 
 from semiopen.formats.errors import UnsupportedModelError
 
-_PROBE_TOKENS = 3
+_FEW_TOKENS = 3
 
 
 def cannot_serve(model: nn.Module, reason: str) -> UnsupportedModelError:
@@ -24,13 +24,19 @@ def cannot_serve(model: nn.Module, reason: str) -> UnsupportedModelError:
 
 class Inlet:
     def __init__(self, model: nn.Module, layer: nn.Module, vllm_config: Any) -> None:
-        entering = _probe(model, layer, vllm_config).squeeze(0)  # [tokens, ...]
-        if len(entering) != _PROBE_TOKENS:
-            raise cannot_serve(model, "its layers' input is not laid out token by token")
         rows = max(
             vllm_config.scheduler_config.max_num_batched_tokens,
             vllm_config.compilation_config.max_cudagraph_capture_size or 0,
         )
+        for count in (_FEW_TOKENS, rows):  # Some models share out only a long step among workers.
+            entering = _probe(model, layer, vllm_config, count).squeeze(0)  # [tokens, ...]
+            if len(entering) != count:
+                raise UnsupportedModelError(
+                    f"vLLM's {type(model).__name__} cannot serve this package as it is set up: "
+                    "its first open layer does not get all of a step's tokens.",
+                    "Turn sequence parallelism off, as with VLLM_RESIDUAL_SP_MIN_TOKENS=0, or "
+                    "serve it without tensor parallelism.",
+                )
         dtype = vllm_config.model_config.dtype
         # [tokens of a step, width]
         self.buffer = torch.zeros(rows, entering[0].numel(), dtype=dtype, device=entering.device)
@@ -61,7 +67,7 @@ class _Reached(Exception):
 
 
 @torch.no_grad()
-def _probe(model: nn.Module, layer: nn.Module, vllm_config: Any) -> torch.Tensor:
+def _probe(model: nn.Module, layer: nn.Module, vllm_config: Any, count: int) -> torch.Tensor:
     """What reaches the layer. Any second state, such as a residual, would go around the seal."""
     states: list[torch.Tensor] = []
 
@@ -69,7 +75,7 @@ def _probe(model: nn.Module, layer: nn.Module, vllm_config: Any) -> torch.Tensor
         states.extend(filter(is_state, (*args, *kwargs.values())))
         raise _Reached
 
-    ids = torch.arange(_PROBE_TOKENS, device=vllm_config.device_config.device)
+    ids = torch.zeros(count, dtype=torch.long, device=vllm_config.device_config.device)
     positions = ids.expand(3, -1) if vllm_config.model_config.uses_mrope else ids
     with (
         layer.register_forward_pre_hook(stop, with_kwargs=True),

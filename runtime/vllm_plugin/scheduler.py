@@ -40,6 +40,10 @@ class SealedScheduler:
                     "Prompt embeddings cannot be used: the enclave takes only token ids.",
                     "Send the prompt as text or as token ids.",
                 )
+            if request.resumable:  # It holds its blocks while it waits, so none could be discarded.
+                raise SealedError(
+                    "Streamed input cannot be used with a package.", "Send the whole prompt."
+                )
             if request.lora_request:
                 self._adapters.check(request.lora_request)
         except SemiOpenError as error:

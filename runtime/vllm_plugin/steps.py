@@ -22,6 +22,8 @@ class Steps:
         self._is_last = pipeline.is_last_rank
         self._tokens_to_feed = 0
         self._failures: Failures | None = None  # None until the enclave has answered this step.
+        if buffer is not None:  # NCCL takes its memory at first use, and the cache takes the rest.
+            self._stage.broadcast(buffer)
         self._execute, self._sample = runner.execute_model, runner.sample_tokens
         runner.execute_model, runner.sample_tokens = self._execute_model, self._sample_tokens
         if hasattr(runner, "prepare_inputs"):

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+import torch
+from vllm import envs
+from vllm.distributed.utils import get_pp_indices
+
 from semiopen.formats.errors import SealedError
 from semiopen.formats.package.manifest import Manifest
 from semiopen.runtime.architecture.stack import rotary_depends_on_length
@@ -25,6 +29,12 @@ def refuse_options(options: Any) -> None:
 def refuse_model_settings(model: Any) -> None:
     _refuse_any((model.runner_type != "generate", "Pooling", "vLLM serves it only to generate"))
     config = model.hf_config
+    is_rescaled = (getattr(config, "routed_scaling_factor", None) or 1) != 1
+    if is_rescaled and model.dtype == torch.float16 and not model.using_transformers_backend():
+        raise SealedError(
+            "In fp16, vLLM scales this model's states down in layer 0, which is sealed.",
+            "Pass --dtype bfloat16.",
+        )
     if not rotary_depends_on_length(config):
         return
     # Past this length the enclave rescales as a text grows, while vLLM scales once for all.
@@ -44,10 +54,16 @@ def refuse_model_settings(model: Any) -> None:
 
 
 def refuse_engine_settings(config: Any, manifest: Manifest) -> None:
-    from vllm.distributed.utils import get_pp_indices
-
     parallel, transfer = config.parallel_config, config.kv_transfer_config
     _refuse_any(
+        (config.weight_transfer_config, "Weight transfer", _OWN_WEIGHTS),
+        (parallel.enable_elastic_ep, "Elastic expert parallelism", _OWN_WEIGHTS),
+        (envs.VLLM_USE_RUST_FRONTEND, "The Rust front end", "it reads files that are unchecked"),
+        (
+            getattr(config.kernel_config, "monokernel", False),
+            "--monokernel",
+            "it decodes without calling the layers in turn",
+        ),
         (parallel.use_ubatching, "Dual-batch overlap", _WHOLE_BATCH),
         (parallel.prefill_context_parallel_size > 1, "Prefill context parallelism", _WHOLE_BATCH),
         (

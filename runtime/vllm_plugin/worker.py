@@ -3,8 +3,10 @@
 import contextlib
 from typing import Any, cast
 
+from vllm import envs
 from vllm.distributed import get_pp_group, get_tp_group
 
+from semiopen.formats.errors import SealedError
 from semiopen.formats.package.file_faults import refuse_faults
 from semiopen.formats.wire.frames import Dtype
 from semiopen.runtime.architecture.slots import bottom_slots
@@ -45,9 +47,21 @@ class SealedWorker:
                 cast(Dtype, str(buffer.dtype).removeprefix("torch.")),
                 buffer.shape[1],
                 can_crop=all(slot.is_croppable for slot in sealed),
+                # vLLM gives up on a slower worker, and its clients would never learn why.
+                step_seconds=envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS * 2 // 3,
             )
             feeder = Feeder(sequences, buffer)
         Steps(self.model_runner, buffer, feeder)
+
+    def reload_weights(
+        self, weights_iterator: Any = None, weights_path: str | None = None, **options: Any
+    ) -> None:
+        """vLLM does this on waking from its deepest sleep."""
+        if weights_iterator is not None or weights_path is not None:
+            raise SealedError("A package runs only with its own weights.")
+        package = Served.by(self.vllm_config).reopen()
+        refuse_faults(package.signed.folder, package.file_faults())
+        cast(Any, super()).reload_weights(**options)
 
     def shutdown(self) -> None:
         if self._enclave:  # First, since a child enclave must hand its lease back.

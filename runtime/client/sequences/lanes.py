@@ -15,17 +15,23 @@ from semiopen.runtime.client.sequences.spans import Want
 
 _TICK_SECONDS = 1.0
 _PATIENCE_SECONDS = 5.0  # A step that takes longer is checked on, and again as often.
-_MAX_STEP_SECONDS = 1800  # For an enclave that lets clients in, and yet computes nothing.
 
 
 class Lane:
     def __init__(
-        self, locator: Locator, dtype: Dtype, width: int, can_crop: bool, max_bytes: int
+        self,
+        locator: Locator,
+        dtype: Dtype,
+        width: int,
+        can_crop: bool,
+        max_bytes: int,
+        step_seconds: int,
     ) -> None:
         # A connection of its own, whose states no other user of the enclave can end.
         self._client = EnclaveClient(locator, waits=False)
         self._rounds = Rounds(self._client, dtype, width, can_crop, max_bytes)
         self.prefixes = self._rounds.prefixes
+        self._step_seconds = step_seconds
         self.trouble: SemiOpenError | None = None  # As of the last step or check.
         self._silent_since = math.inf
         self._lock = threading.Lock()
@@ -98,9 +104,9 @@ class Lane:
 
     def _check_on_step(self, sent_at: float) -> None:
         problem: SemiOpenError | None = None
-        if time.monotonic() > sent_at + _MAX_STEP_SECONDS:
+        if time.monotonic() > sent_at + self._step_seconds:
             problem = EnclaveError(
-                f"The enclave has not answered a step in {_MAX_STEP_SECONDS:,} seconds.",
+                f"The enclave has not answered a step in {self._step_seconds:,} seconds.",
                 "Restart it.",
             )
         else:

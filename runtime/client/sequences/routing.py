@@ -35,11 +35,15 @@ class Sequences:
         *,
         can_crop: bool,
         max_bytes: int = 1 << 30,
+        step_seconds: int = 1800,
     ) -> None:
-        """`can_crop` is false if any sealed layer's state continues only at its whole length."""
+        """`can_crop` is false if any sealed layer's state continues only at its whole length.
+
+        `step_seconds` is the most to wait for an enclave that lets clients in, yet does not answer.
+        """
         locators = client.locator.each()
         share = max_bytes // len(locators)
-        self._lanes = [Lane(each, dtype, width, can_crop, share) for each in locators]
+        self._lanes = [Lane(each, dtype, width, can_crop, share, step_seconds) for each in locators]
         self._threads = ThreadPoolExecutor(len(locators), "semiopen")
         self._lock = threading.Lock()
 

@@ -99,6 +99,17 @@ def test_the_only_enclave_restarts_freezes_and_stays_away(site, stock, monkeypat
     asker.answer(("a", tokens, 11))
 
 
+def test_an_enclave_that_lets_clients_in_but_computes_nothing_is_given_up_on(site, stock):
+    stuck = (
+        "import time\nfrom semiopen.runtime.enclave.lease.meter import Meter\n"
+        "Meter.spend = lambda *_: time.sleep(600)"
+    )
+    site.start_broker()
+    enclave = site.start_enclave(site.issue()[1], prelude=stuck).ready()
+    (failure,) = asker_of(site, stock, [enclave], step_seconds=1).ask(("a", text(4, 0), 0))
+    assert "has not answered a step in 1 seconds" in str(failure)
+
+
 def test_a_slow_step_is_waited_for_and_a_spent_licence_recovers(site, stock):
     license_id, _, (enclave,) = started(site, tokens=30, lease_tokens=30)
     asker, tokens = asker_of(site, stock, [enclave]), text(40, 0)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from support.released_shapes import RELEASED
 from support.under_vllm.forks import Raised
 from support.under_vllm.models import assert_same, greedy, prompt, source_and_package
 from support.under_vllm.releases import NEWEST, QUICK
@@ -56,6 +57,13 @@ def test_bf16_is_close_to_the_plain_model(vllm, wide_llama):
             outputs = engine.generate([prompt(8, seed) for seed in range(40)], 1)
         found.append(torch.tensor([each["tokens"] for each in outputs]))
     assert (found[0] == found[1]).sum() >= 20  # By chance there would be none or one.
+
+
+def test_fp16_is_refused_where_vllm_would_rescale_in_a_sealed_layer(vllm, tmp_path):
+    _, package = source_and_package(tmp_path, "deepseek_v3", **RELEASED["deepseek_v3"])
+    engine = vllm(QUICK).engine(package, dtype="float16", model_impl="vllm")
+    with pytest.raises(Raised, match="Pass --dtype bfloat16"), engine:
+        pass
 
 
 def test_positions_that_are_scaled_by_length_are_kept_within_the_unscaled_ones(vllm, tmp_path):

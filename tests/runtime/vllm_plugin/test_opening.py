@@ -95,6 +95,35 @@ def test_a_changed_file_is_refused_by_name(refusal, copied, name):
     assert name in words
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence_bert_config.json",
+        "hf_quant_config.json",
+        "params.json",
+        "a/consolidated.safetensors",
+    ],
+)
+def test_an_added_file_that_only_vllm_would_read_is_refused(refusal, copied, name):
+    (copied / name).parent.mkdir(exist_ok=True)
+    for added in (name, "enclave.json", "trainer_state.json"):
+        (copied / added).write_text("{}")
+    words = refusal(copied)
+    assert f"{name!r} is not part of the package" in words
+    assert "enclave.json" not in words
+    assert "trainer_state.json" not in words
+
+
+def test_weights_are_reloaded_only_from_the_checked_package(vllm, wide_llama, wide_stock, copied):
+    with vllm(QUICK).engine(copied) as engine:
+        with pytest.raises(Raised, match="only with its own weights"):
+            engine.reload_weights(weights_path=str(wide_llama[0]))
+        (copied / OPEN_SHARD).unlink()
+        with pytest.raises(Raised, match=f"IntegrityError: .*{OPEN_SHARD}"):
+            engine.reload_weights()
+        assert engine.generate([prompt(9)], 3)[0]["tokens"] == greedy(wide_stock, prompt(9), 3)
+
+
 def test_a_package_that_poses_as_the_stock_model_is_refused(refusal, copied):
     edit_json(copied / "config.json", architectures=["LlamaForCausalLM"])
     assert "config.json" in refusal(copied)
@@ -119,6 +148,8 @@ def test_with_no_key_and_no_enclave_it_does_not_start(refusal, wide_llama, tmp_p
         ({"load_format": "dummy"}, "--load-format cannot"),
         ({"runner": "pooling", "convert": "embed"}, "Pooling cannot"),
         ({"kv_offloading_size": 1}, "KV offloading cannot"),
+        ({"kernel_config": {"monokernel": True}}, "--monokernel cannot"),
+        ({"settings": {"VLLM_USE_RUST_FRONTEND": 1}}, "Rust front end cannot"),
         ({"pipeline_parallel_size": 2}, "Set VLLM_PP_LAYER_PARTITION"),
     ],
 )

@@ -38,6 +38,10 @@ def test_prompt_embeddings_are_refused(refusal):
     assert "SealedError: Prompt embeddings cannot be used" in refusal((3, WIDTH))
 
 
+def test_streamed_input_is_refused(engine):
+    assert "Streamed input cannot be used" in engine.stream_input(prompt(3))
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [

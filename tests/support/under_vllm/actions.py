@@ -45,6 +45,22 @@ def describe():
     }
 
 
+def reload_weights(**options):
+    llm.collective_rpc("reload_weights", kwargs=options)
+
+
+def stream_input(ids):
+    """Why a request that may be continued has ended. `LLM` has no way to make one."""
+    engine, prompt = llm.llm_engine, {"type": "token", "prompt_token_ids": ids}
+    request = engine.input_processor.process_inputs(
+        "streamed", prompt, SamplingParams(max_tokens=1), ("generate",), resumable=True
+    )
+    engine.add_request("streamed", request, request.params)
+    while not (results := engine.step()):
+        pass
+    return results[0].outputs[0].stop_reason
+
+
 def counted(metric):
     return sum(each.value for each in llm.get_metrics() if each.name == f"vllm:{metric}")
 
