@@ -60,7 +60,10 @@ def test_bf16_is_close_to_the_plain_model(vllm, wide_llama):
 
 
 def test_fp16_is_refused_where_vllm_would_rescale_in_a_sealed_layer(vllm, tmp_path):
-    _, package = source_and_package(tmp_path, "deepseek_v3", **RELEASED["deepseek_v3"])
+    shape = RELEASED["deepseek_v3"]
+    _, package = source_and_package(
+        tmp_path, "deepseek_v3", **shape, head_dim=shape["qk_rope_head_dim"]
+    )
     engine = vllm(QUICK).engine(package, dtype="float16", model_impl="vllm")
     with pytest.raises(Raised, match="Pass --dtype bfloat16"), engine:
         pass
