@@ -14,7 +14,7 @@ import numpy.typing as npt
 from semiopen.formats.wire.frames import Tokens
 from semiopen.runtime.enclave.engines.interface import Call
 
-_SPARE_TOKENS = 32
+SPARE_TOKENS = 32
 
 
 class Place(NamedTuple):
@@ -51,12 +51,13 @@ def join(calls: Sequence[Call]) -> Joined:
     counts = [len(call.tokens.ids) for call in calls]
     pasts, lengths = np.repeat([place[1:] for place in places], counts, axis=0).T[:, :, None]
     past, length = int(pasts.max()), int(lengths.max())
-    ids = np.zeros((row, length), np.int32)
+    ids = np.empty((row, length), np.int32)
     # Padding repeats the last position, since the next may be past the model's context.
     positions = (pasts + np.minimum(np.arange(length), lengths - 1)).astype(np.int32)
     attended = np.arange(past + length) >= past - pasts
     for call, (rows, own_past, own_length) in zip(calls, places, strict=True):
-        ids[rows, :own_length] = call.tokens.ids
+        # It repeats the last token too. Another might overflow, and no mask hides a NaN.
+        ids[rows, :own_length], ids[rows, own_length:] = call.tokens.ids, call.tokens.ids[:, -1:]
         if call.tokens.positions is not None:
             positions[rows, :own_length] = call.tokens.positions
         if call.tokens.attended is not None:
@@ -76,7 +77,7 @@ def appended(
     start = 0 if own is None else own.shape[2]
     end = start + length
     if room is None or room.shape[2] < end:
-        room = empty((rows, heads, end + _SPARE_TOKENS, width))
+        room = empty((rows, heads, end + SPARE_TOKENS, width))
         if start:
             room[:, :, :start] = own
     room[:, :, start:end] = new

@@ -93,18 +93,24 @@ def _can_go_by_rows(args: Any, kwargs: dict[str, Any]) -> bool:
 def _attend_by_rows(
     query: torch.Tensor, keys: Any, values: Any, mask: torch.Tensor | None, scale: float | None
 ) -> torch.Tensor:
-    batch, heads, length, _ = query.shape
+    batch, heads, length, width = query.shape
     kept = keys.parts[0].tensor.shape[1]
-    # The queries that share a head's keys go as one longer query, which reads those keys once.
-    query = query.reshape(batch, kept, -1, query.shape[3])
     if mask is not None:
         if mask.dtype == torch.bool:
             mask = query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
-        mask = mask.expand(batch, heads, length, -1).reshape(*query.shape[:3], -1)
-    outputs = []
-    for (rows, columns, own), value in zip(keys.parts, values.parts, strict=True):
-        seen = None if mask is None else mask[rows, :, :, columns]
+        mask = mask.expand(batch, -1, length, -1)
+    # The queries that share a head's keys go as one longer query, which reads those keys once.
+    # That takes a mask for every head, so for many tokens it is smaller to repeat the keys.
+    if length <= width:
+        query = query.reshape(batch, kept, -1, width)
+        if mask is not None:
+            mask = mask.expand(-1, heads, -1, -1).reshape(*query.shape[:3], -1)
+    outputs, repeats = [], query.shape[1] // kept
+    for (rows, columns, own_keys), value in zip(keys.parts, values.parts, strict=True):
+        own_values, seen = value.tensor, None if mask is None else mask[rows, :, :, columns]
+        if repeats > 1:
+            own_keys, own_values = (t.repeat_interleave(repeats, 1) for t in (own_keys, own_values))
         outputs.append(
-            scaled_dot_product_attention(query[rows], own, value.tensor, seen, scale=scale)
+            scaled_dot_product_attention(query[rows], own_keys, own_values, seen, scale=scale)
         )
     return torch.cat(outputs).reshape(batch, heads, length, -1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from semiopen.formats.wire.frames import Dtype, Past, Step, Tokens
 from semiopen.runtime.enclave.engines.interface import Batching, Engine, Result, State
+from semiopen.runtime.enclave.engines.joining import SPARE_TOKENS
 
 _MOST_ROWS = 64
 _MOST_TOKENS = 2048  # Past this, reading the weights once more is a small part of a pass.
@@ -24,6 +25,7 @@ class Job:
     keep: bool
     piece: int
     may_join: bool
+    has_run: bool = False  # Whether the engine was given it, even if that failed.
     outcome: Result | Exception | None = None
 
 
@@ -90,9 +92,13 @@ def _fitting(jobs: list[Job], engine: Engine, max_bytes: int) -> list[list[Job]]
     if len(jobs) == 1:
         return [jobs]
     length, past = jobs[-1].tokens.ids.shape[1], max(job.past_length for job in jobs)
-    row = step_of_size(jobs[0].dtype, 1, length, past, is_padded=True)
+    # A new state has spare room, but a recurrence may need more where it has no past at all.
+    row_bytes = max(
+        engine.memory_needed(step_of_size(jobs[0].dtype, 1, length, held, is_padded=True), length)
+        for held in (past, past + SPARE_TOKENS)
+    )
     # Twice, since the rows may be copied into the batch and out again.
-    most = min(_MOST_ROWS, max_bytes // (2 * engine.memory_needed(row, length)))
+    most = min(_MOST_ROWS, max_bytes // (2 * row_bytes))
     groups: list[list[Job]] = []
     room = 0
     for job in jobs:

@@ -46,8 +46,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, _metrics(self.server))
         elif route != "/health":
             self._send(404, "There are /health and /metrics.\n")
-        elif self.server.status().tokens_left == 0:
+        elif (status := self.server.status()).tokens_left == 0:
             self._send(503, "The lease has no tokens left.\n")
+        elif "spent" in status.notices:
+            self._send(503, "The lease had too few tokens for the last call.\n")
         else:
             self._send(200, "ok\n")
 

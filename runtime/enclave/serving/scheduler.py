@@ -16,24 +16,25 @@ class Scheduler:
     def __init__(self, engine: Engine, max_bytes: int) -> None:
         self._engine, self._max_bytes = engine, max_bytes
         self._changed = threading.Condition()
-        self._queue: list[Job] = []
+        self._queue: list[list[Job]] = []
         self._is_busy = self._is_closed = False
 
     def run(self, mine: list[Job]) -> None:
         """Give an outcome to each job of a group that `grouped` made."""
         with self._changed:
-            self._queue += mine
-        while waiting := self._await_turn(mine):
-            group = mine
-            try:
-                if waiting != mine:
-                    group = self._group_of_the_first(waiting)
-                self._compute(group)
-            finally:
-                with self._changed:
-                    self._queue = [job for job in self._queue if job not in group]
-                    self._is_busy = False
-                    self._changed.notify_all()
+            self._queue.append(mine)
+        if not (waiting := self._await_turn(mine)):
+            return
+        sharing = [mine]
+        try:
+            if len(waiting) > 1:
+                sharing = self._sharing_with_the_first(waiting)
+            self._compute([job for group in sharing for job in group])
+        finally:
+            with self._changed:
+                self._queue = [group for group in self._queue if group not in sharing]
+                self._is_busy = False
+                self._changed.notify_all()
 
     def close(self) -> None:
         with self._changed:
@@ -41,22 +42,28 @@ class Scheduler:
             self._changed.wait_for(lambda: not self._is_busy)
             self._engine.close()
 
-    def _await_turn(self, mine: list[Job]) -> list[Job]:
-        """All that wait, or none once `mine` are done. The oldest job's thread computes next."""
+    def _await_turn(self, mine: list[Job]) -> list[list[Job]]:
+        """All that wait, or none once `mine` is done. The oldest group's thread computes next."""
         with self._changed:
-            while any(job in self._queue for job in mine):
-                if not self._is_busy and self._queue[0] in mine:
+            while mine in self._queue:
+                if not self._is_busy and self._queue[0] is mine:
                     self._is_busy = True
                     return list(self._queue)
                 self._changed.wait()
             return []
 
-    def _group_of_the_first(self, waiting: list[Job]) -> list[Job]:
+    def _sharing_with_the_first(self, waiting: list[list[Job]]) -> list[list[Job]]:
+        """Only whole groups, since no limit counts a group's states until all of it is done."""
         try:
-            groups = grouped(waiting, self._engine, self._max_bytes)
+            passes = grouped(
+                [job for each in waiting for job in each], self._engine, self._max_bytes
+            )
         except Exception:  # An engine may try its layers to size a group. Alone, it will say why.
             return waiting[:1]
-        return next(group for group in groups if waiting[0] in group)
+        first = set(next(jobs for jobs in passes if waiting[0][0] in jobs))
+        if not first.issuperset(waiting[0]):
+            return waiting[:1]
+        return [group for group in waiting if first.issuperset(group)]
 
     def _compute(self, group: list[Job]) -> None:
         ready, calls = [], []
@@ -66,6 +73,7 @@ class Scheduler:
                     raise EnclaveError("The enclave is stopping.")
                 calls.append(Call(job.tokens, job.dtype, job.past()))
                 ready.append(job)
+                job.has_run = True
             except Exception as error:
                 job.outcome = _bare(error)
         if len(ready) > 1:

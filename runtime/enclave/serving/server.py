@@ -154,8 +154,8 @@ class Server:
             else:
                 outputs.append(answer[0])
                 outcomes.append(Outcome(state=answer[1]))
-        answers.clear()  # Only the joined copy is counted while it is sent.
-        return memoryview(b"".join(outputs)), outcomes
+        answers.clear()  # The joined copy is all that a slow reader holds.
+        return outputs[0] if len(outputs) == 1 else memoryview(b"".join(outputs)), outcomes
 
     def _problem(self, error: SemiOpenError, past: Past | None) -> Problem:
         if past and isinstance(error, StateGoneError):

@@ -195,16 +195,18 @@ class Session:
     ) -> Iterator[dict[Job, Answer | SemiOpenError]]:
         """Charge for jobs that have passed every check, and compute them."""
         resources, held_bytes, tokens = self._resources, 0, 0
+        copies = min(2, len(pasts))  # Several outputs are copied end to end before they are sent.
         for job in pasts:
             rows, length = job.tokens.ids.shape
-            output_bytes = length * self._engine.width * DTYPE_BYTES[job.dtype]
+            output_bytes = copies * length * self._engine.width * DTYPE_BYTES[job.dtype]
             held_bytes += rows * (output_bytes + job.past_length + length)
             tokens += rows * length
         with _keeping_engine_errors_inside():
             groups = grouped(list(pasts), self._engine, resources.limits.step_bytes)
         answers: dict[Job, Answer | SemiOpenError] = {}
         with resources.in_hand.holding(held_bytes):
-            resources.meter.spend(tokens)
+            if tokens:
+                resources.meter.spend(tokens)
             # A group at a time, so that its states are within the cache's limit before the next.
             for group in groups:
                 resources.scheduler.run(group)
@@ -214,8 +216,10 @@ class Session:
 
     def _answer(self, job: Job, past: Past | None) -> Answer | SemiOpenError:
         outcome, job.outcome = job.outcome, None
-        if not isinstance(outcome, tuple):  # Its state was evicted as it waited, or a layer failed.
-            self._resources.meter.refund(job.tokens.ids.size)
+        if not isinstance(outcome, tuple):
+            # A client can make a layer fail at its last token, and the host can time the rest.
+            if not job.has_run:
+                self._resources.meter.refund(job.tokens.ids.size)
             return _told(outcome)
         output, state = outcome
         return output, self._states.add(self, state, job.dtype, past) if state else None

@@ -1,5 +1,6 @@
 """The enclave's count of tokens and time, and its use of nonces."""
 
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -8,10 +9,12 @@ import pytest
 
 import semiopen
 from semiopen.formats.licensing.key_release import Lease, Request, Statement
+from semiopen.formats.wire.frames import Status
 from semiopen.runtime.enclave.lease.grant_sources import FileGrantSource
 from semiopen.runtime.enclave.lease.leasing import Leasing
 from semiopen.runtime.enclave.lease.meter import Meter, steady_clock
 from semiopen.runtime.enclave.serving.limits import ByteBudget
+from semiopen.runtime.enclave.serving.monitoring import Monitor
 from support.processes import wait_until
 from support.requests import Asker
 
@@ -61,6 +64,26 @@ def test_small_calls_wait_behind_a_large_one():
         assert meter.tokens_left == 500
         meter.credit(lease(500), steady_clock())
     assert (large.exception(), small.exception(), meter.tokens_left) == (None, None, 0)
+
+
+def test_health_fails_from_a_refused_call_until_tokens_come():
+    meter = Meter(can_wait=False)
+    server = SimpleNamespace(status=lambda: Status.model_construct(**meter.status_fields()))
+
+    def health():
+        ours, theirs = socket.socketpair()
+        with ours:
+            ours.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+            Monitor(server).attend(theirs)
+            return int(ours.recv(100).split()[1])
+
+    meter.credit(lease(5), steady_clock())
+    assert health() == 200
+    with pytest.raises(semiopen.LicenseError, match="5 left"):
+        meter.spend(6)
+    assert health() == 503
+    meter.credit(lease(5), steady_clock())
+    assert health() == 200
 
 
 def test_a_failing_attester_uses_up_one_nonce_only(site):

@@ -1,5 +1,7 @@
 """Ragged steps against the enclave's limits, meter and cache, with a real engine and no process."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -67,6 +69,28 @@ def test_any_forks_and_crops_give_the_stock_values_and_free_all_in_the_end(engin
     assert resources.states.nbytes == 0
 
 
+def test_clients_that_race_each_get_their_own_values(engine, stock):
+    resources = Resources(engine)
+    texts = [prompts(3, 60, seed) for seed in range(5)]
+
+    def decode(number):
+        session, pasts = Session(resources), {}
+        steps = [(2 + number, 9, 20), *[(1, 1, 1)] * 6, (12, 10, number), (1, 1, 1)]
+        outputs = [
+            each for sizes in steps for each in advance(session, texts[number], pasts, sizes)
+        ]
+        session.close()
+        return [np.vstack([out for row, _, out in outputs if row == n]) for n in range(3)]
+
+    with ThreadPoolExecutor(5) as pool:
+        results = list(pool.map(decode, range(5)))
+    for ids, outputs in zip(texts, results, strict=True):
+        for row, output in zip(ids, outputs, strict=True):
+            assert_is_stock(output, stock, row[: len(output)])
+    assert used(resources) == sum(len(output) for outputs in results for output in outputs)
+    assert resources.states.nbytes == 0
+
+
 def test_hundreds_of_sequences_decode_in_little_more_than_their_own_memory(engine, stock):
     texts, pasts = prompts(200, 70), {}
     resources = Resources(engine, Limits(cache_bytes=200 * (70 + 33) * TOKEN_BYTES))
@@ -121,6 +145,14 @@ def test_a_step_that_the_lease_cannot_cover_computes_nothing(engine, monkeypatch
     assert (engine.passes, resources.states.nbytes) == ([], 0)
 
 
+def test_a_step_with_nothing_to_compute_leaves_the_meter_alone(engine, monkeypatch):
+    """To spend no tokens would wait behind other calls, and clear the notice of a spent lease."""
+    resources, spent = Resources(engine), []
+    monkeypatch.setattr(resources.meter, "spend", spent.append)
+    assert "vocabulary" in send_each(Session(resources), beginning([-1]))[0].message
+    assert spent == []
+
+
 def test_a_state_that_just_fits_the_cache_is_kept(engine):
     session = Session(Resources(engine, Limits(cache_bytes=25 * TOKEN_BYTES)))
     _, (_, state) = send_each(session, beginning([5] * 20, [6] * 20))
@@ -135,7 +167,8 @@ def test_a_state_that_only_lent_a_prefix_is_not_the_first_to_go(engine):
     assert isinstance(send_each(session, [following([5], lender, 20)])[0], tuple)
 
 
-def test_a_sequence_past_the_models_context_fails_alone_and_is_not_charged(tmp_path):
+def test_a_sequence_past_the_models_context_fails_alone_and_is_charged(tmp_path):
+    """Or a client could have any text computed for nothing, by ending it past the context."""
     source = save_model(tmp_path / "source", "gpt2")
     resources = Resources(TorchEngine(opened(pack_for("torch", source, tmp_path / "out")), 2))
     session = Session(resources)
@@ -143,7 +176,7 @@ def test_a_sequence_past_the_models_context_fails_alone_and_is_not_charged(tmp_p
     failed, fine = send_each(session, [following([5], full, 256), following([5], short, 250)])
     assert "failed on this input (IndexError)" in failed.message
     assert isinstance(fine, tuple)
-    assert used(resources) == 507
+    assert used(resources) == 508
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32/bfloat16"])
