@@ -1,0 +1,36 @@
+"""What the guest's code expects of the image that it is built into. The builder reads this."""
+
+from pathlib import Path
+
+APP = Path("/opt/app")  # The bundle's `app` folder, with the guest's modules added.
+ROOT_KEY = APP / "root.pem"
+# Uncompressed kernel modules, named so that each sorts after those that it needs.
+DRIVER_FOLDER = Path("/drivers")
+DRIVERS = ("configfs", "tsm", "sev-guest", "tdx-guest", "virtio_blk", "virtio_net")
+EMPTY_FOLDERS = ("dev", "proc", "run", "sys", "tmp")
+# Major and minor numbers. Python needs both before it can mount /dev.
+DEVICES = {"dev/console": (5, 1), "dev/urandom": (1, 9)}
+
+KERNEL_OPTIONS = (
+    # The kernel reports a failed boot here. The init silences it before there is any secret.
+    "console=ttyS0",
+    "quiet",
+    # The host writes the ACPI tables, and SEV-SNP does not measure them, so none of their
+    # bytecode may run. `acpi=off` would leave only one vCPU.
+    "initcall_blacklist=acpi_init",
+    # A fault ends the VM.
+    "oops=panic",
+    "panic=-1",
+    # Not even root may read or change the kernel's memory, nor may the host press SysRq.
+    "lockdown=confidentiality",
+    "sysctl.kernel.sysrq=0",
+    # Take randomness from the processor, and the time from its counter, not from the host.
+    "random.trust_cpu=on",
+    "random.trust_bootloader=off",
+    "no-kvmclock",
+    "tsc=reliable",
+    # Less code that reads what the host's devices say.
+    "mce=off",
+    "pci=noearly,nommconf",
+    "ia32_emulation=off",
+)

@@ -1,0 +1,1 @@
+"""Running a measured image under QEMU, on the customer's host."""

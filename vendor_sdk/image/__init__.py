@@ -1,0 +1,1 @@
+"""Building the VM image that the hardware measures."""

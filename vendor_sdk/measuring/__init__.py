@@ -1,0 +1,1 @@
+"""Predicting what the hardware will measure of an image."""
