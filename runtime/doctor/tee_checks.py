@@ -4,11 +4,15 @@ from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.licensing.license import License
 from semiopen.runtime.doctor.findings import Notes
 from semiopen.runtime.enclave.attestation import tsm
-from semiopen.runtime.enclave.attestation.machine import look_at_machine
+from semiopen.runtime.enclave.attestation.machine import OwnReport, look_at_machine
 
 SIMULATED_WARNING = "The enclave is simulated: it protects nothing from its machine's owner."
 
 _ELSEWHERE = "Run this in the vendor's VM, or give that enclave's file as --enclave."
+_SEND_MACHINE = (
+    "Send the vendor the machine file from `semiopen enclave probe IMAGE`, or from "
+    "`semiopen evidence collect` in a VM that has a login."
+)
 
 
 def check_machine(notes: Notes, license: License | None) -> None:
@@ -27,7 +31,12 @@ def check_machine(notes: Notes, license: License | None) -> None:
                 " ".join(filter(None, (_ELSEWHERE, error.hint))),
             )
         return
-    machine = report.machine
+    check_report(notes, report, license)
+
+
+def check_report(notes: Notes, report: OwnReport, license: License | None) -> None:
+    """Judge a VM's report, in that VM or on its host."""
+    machine, policy = report.machine, license.terms.hardware if license else None
     what = f"This is a {machine.tee} guest on {machine.product}"
     if license is None or policy is None:
         notes.ok(f"{what}.")
@@ -41,9 +50,7 @@ def check_machine(notes: Notes, license: License | None) -> None:
     faults = {
         "Boot the vendor's image, unchanged.": policy.measurement_failures(report.measurement)
         + ([] if report.vmpl is None else policy.vmpl_failures(report.vmpl)),
-        "Send the vendor the file from `semiopen evidence collect`.": policy.chip_failures(
-            machine.chip_id
-        ),
+        _SEND_MACHINE: policy.chip_failures(machine.chip_id),
         "Update the host's firmware, and start the VM again.": policy.floor_failures(
             machine.product, {"machine's": machine.tcb}
         ),

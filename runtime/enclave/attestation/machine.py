@@ -8,6 +8,7 @@ from pathlib import Path
 from cryptography import x509
 
 from semiopen.formats.errors import EnclaveError, FormatError
+from semiopen.formats.licensing.key_release import Evidence
 from semiopen.formats.tee.hardware_policy import SEV_SNP, TDX, TDX_PRODUCT, Machine, split_tcb
 from semiopen.formats.tee.snp_report import SnpReport, product_of_cpu
 from semiopen.formats.tee.tdx_quote import TdxQuote
@@ -45,8 +46,17 @@ def collect_evidence() -> Machine:
 
 
 def look_at_machine(files: TsmFiles) -> OwnReport:
-    evidence = TsmAttester(files).attest(secrets.token_bytes(64))
-    describe = {SEV_SNP: _describe_snp, TDX: _describe_tdx}[evidence.tee]
+    return describe_report(TsmAttester(files).attest(secrets.token_bytes(64)))
+
+
+def describe_report(evidence: Evidence) -> OwnReport:
+    """Read a report or quote, in the VM that made it or on that VM's host.
+
+    An SEV-SNP report of version 2 names no processor, so it is taken to be this machine's.
+    """
+    describe = {SEV_SNP: _describe_snp, TDX: _describe_tdx}.get(evidence.tee)
+    if describe is None:
+        raise EnclaveError(f"Evidence of the kind {evidence.tee} describes no machine.")
     return describe(evidence.report)
 
 
