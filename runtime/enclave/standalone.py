@@ -82,28 +82,18 @@ def serve(
     forbid_memory_dumps()
     signed = open_package(user_path(options.package).absolute())
     licensed = None if options.license is None else read_license(options.license)
-    identity = _identity(signed, licensed, image_root, pinned_root)
+    identity = choose_identity(signed, licensed, image_root, pinned_root)
     source = _grant_source(options, signed, licensed, own_keys)
     path = user_path(options.connection_file).absolute()
-    token = _access_token(path, signed, options.access_token_file)
+    token = choose_access_token(path, signed, options.access_token_file)
     for address in options.advertise:
         parse_address(address)
     with contextlib.ExitStack() as stack:
         addresses = options.listen or [f"unix:{path.with_suffix('.sock')}"]
         listeners = [stack.enter_context(listening(address)) for address in addresses]
         monitoring = stack.enter_context(listening(options.metrics)) if options.metrics else None
-        described = ConnectionFile(
-            addresses=list(options.advertise or map(address_of, listeners)),
-            access_token=token,
-            root_key=identity.root.der,
-            name=signed.manifest.name,
-            version=signed.manifest.version,
-            hub_revision=_hub_revision(signed, licensed),
-            package_id=signed.manifest.package_id,
-            seal_id=signed.manifest.seal_id,
-            license_id=licensed.terms.license_id if licensed else None,
-            tee=identity.attester.tee,
-        )
+        reached_at = options.advertise or [address_of(listener) for listener in listeners]
+        described = describe_enclave(signed, licensed, identity.attester.tee, reached_at, token)
 
         def on_ready() -> None:
             write_private(path, described.to_bytes(indent=1))
@@ -114,16 +104,30 @@ def serve(
         run_enclave(identity, source, limits, token, listeners, monitoring, on_ready)
 
 
-def _hub_revision(package: SignedPackage, license: License | None) -> str | None:
-    is_newest = license and license.terms.seal_ids[-1] == package.manifest.seal_id
-    return license.terms.hub_revision if license and is_newest else None
+def describe_enclave(
+    package: SignedPackage, license: License | None, tee: str, addresses: Sequence[str], token: str
+) -> ConnectionFile:
+    manifest = package.manifest
+    is_newest = license and license.terms.seal_ids[-1] == manifest.seal_id
+    return ConnectionFile(
+        addresses=list(addresses),
+        access_token=token,
+        root_key=manifest.root.der,
+        name=manifest.name,
+        version=manifest.version,
+        hub_revision=license.terms.hub_revision if license and is_newest else None,
+        package_id=manifest.package_id,
+        seal_id=manifest.seal_id,
+        license_id=license.terms.license_id if license else None,
+        tee=tee,
+    )
 
 
-def _identity(
+def choose_identity(
     package: SignedPackage,
     license: License | None,
     image_root: PublicKey | None,
-    pinned_root: PublicKey | None,
+    pinned_root: PublicKey | None = None,
 ) -> Identity:
     is_simulated = license is None or license.terms.is_simulated
     attester: Attester = SimulatedAttester() if is_simulated else tsm.TsmAttester(tsm.KERNEL_FILES)
@@ -159,10 +163,16 @@ def _grant_source(
         if own_keys is None or exchange is not None or url is not None:
             raise LicenseError("A broker or an exchange folder needs a licence.", "Add --license.")
         return own_keys(package.manifest.seal_id)
+    return choose_route(options.license, license, exchange, url)
+
+
+def choose_route(
+    license_path: StrPath, license: License, exchange: StrPath | None, url: str | None
+) -> GrantSource:
     if exchange is not None:
         if url is not None:
             raise SemiOpenError("Give a broker or an exchange folder, not both.")
-        return FileGrantSource(user_path(exchange).absolute(), options.license)
+        return FileGrantSource(user_path(exchange).absolute(), license_path)
     if (broker := license.broker_at(url)) is None:
         raise LicenseError(
             "The licence names no broker.", "Add --exchange DIR for an air gap, or --broker URL."
@@ -170,7 +180,7 @@ def _grant_source(
     return HttpGrantSource(broker)
 
 
-def _access_token(path: Path, package: SignedPackage, token_file: StrPath | None) -> str:
+def choose_access_token(path: Path, package: SignedPackage, token_file: StrPath | None) -> str:
     """By default the last run's, so that clients with a copy of its file outlast a restart."""
     if not path.parent.is_dir():
         raise EnclaveError(f"There is no folder {path.parent} for the connection file.")

@@ -24,11 +24,14 @@ class _OneLine(logging.Formatter):
         return one_line(super().format(record))
 
 
+TIMED_LINES = _OneLine("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S")
+
+
 @contextlib.contextmanager
-def until_stopped() -> Iterator[None]:
+def until_stopped(shows_time: bool = True) -> Iterator[None]:
     """Log to standard error, and take SIGTERM, like Ctrl-C, as the way to stop in good order."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(TIMED_LINES if shows_time else _OneLine())
     logger = logging.getLogger("semiopen")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

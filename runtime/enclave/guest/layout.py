@@ -33,4 +33,5 @@ KERNEL_OPTIONS = (
     "mce=off",
     "pci=noearly,nommconf",
     "ia32_emulation=off",
+    "ipv6.disable=1",
 )
