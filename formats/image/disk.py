@@ -1,6 +1,6 @@
 """The data disk: all that the host gives a VM at its start. docs/spec/guest.md specifies it.
 
-It is not a file system, so the guest's kernel parses none of it. The host may have written anything.
+The host may write anything to it. It is not a file system, so the guest's kernel parses none of it.
 """
 
 import hashlib

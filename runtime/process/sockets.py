@@ -48,7 +48,11 @@ def _remove_if_abandoned(path: Path) -> None:
 def address_of(listener: socket.socket) -> str:
     if listener.family == socket.AF_UNIX:
         return f"unix:{Path(listener.getsockname()).absolute()}"
-    host, port, *_ = listener.getsockname()
+    return reachable_at(*listener.getsockname()[:2])
+
+
+def reachable_at(host: str, port: int) -> str:
+    """For one who listens on every address, that is this machine's name."""
     return join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)  # noqa: S104
 
 

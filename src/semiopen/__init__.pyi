@@ -31,6 +31,8 @@ from .runtime.doctor.examination import doctor as doctor
 from .runtime.doctor.findings import Diagnosis as Diagnosis, Finding as Finding
 from .runtime.enclave.attestation.machine import collect_evidence as collect_evidence
 from .runtime.enclave.entry_points.installed import serve_enclave as serve_enclave
+from .runtime.launcher.launching import launch_enclave as launch_enclave
+from .runtime.launcher.probing import ProbeResult as ProbeResult, probe_image as probe_image
 from .runtime.model.chat import Chat as Chat
 from .runtime.model.loading import SemiOpenModel as SemiOpenModel
 from .runtime.packages.verification import (

@@ -26,12 +26,14 @@ _STATEMENT_SECONDS = 15
 class HostLink:
     """`on_stop` is called once, when the host asks for a stop, goes away or talks nonsense."""
 
-    def __init__(self, descriptor: int, on_stop: Callable[[], None]) -> None:
+    def __init__(self, descriptor: int, first: GuestMessage, on_stop: Callable[[], None]) -> None:
         self._descriptor = descriptor
         self._on_stop: Callable[[], None] | None = on_stop
         self._sending = threading.Lock()
         self._numbers = itertools.count(1)
         self._waiting: dict[int, queue.SimpleQueue[HostMessage]] = {}
+        # Until the host has connected, a write waits, whereas a read would say that it had gone.
+        self.send(first)
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, message: GuestMessage) -> None:

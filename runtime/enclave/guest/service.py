@@ -46,10 +46,9 @@ def run() -> None:
                 "The VM has no channel to its host. Start it with `semiopen enclave launch`."
             )
             return
-        link = HostLink(os.open(port, os.O_RDWR), _interrupt)
+        link = HostLink(os.open(port, os.O_RDWR), first_message(tsm.KERNEL_FILES), _interrupt)
         problem = None
         try:
-            link.send(first_message(tsm.KERNEL_FILES))
             _serve(link)
         except SemiOpenError as error:
             _log.error("%s", error)

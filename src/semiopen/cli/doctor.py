@@ -7,8 +7,7 @@ import click
 
 import semiopen
 from semiopen.cli import options
-from semiopen.cli.output import json_option, print_json
-from semiopen.runtime.process.console import one_line
+from semiopen.cli.output import json_option, print_findings, print_json
 
 
 @click.command()
@@ -20,7 +19,7 @@ from semiopen.runtime.process.console import one_line
     multiple=True,
     help="A connection file.  [default: SEMIOPEN_ENCLAVE]",
 )
-@click.option("--broker", metavar="URL", help="In place of the licence's.")
+@options.broker
 @options.vendor_key
 @options.allow_derived
 @options.revision
@@ -35,10 +34,6 @@ def doctor(as_json: bool, **given: Any) -> None:
     if as_json:
         print_json({"ok": diagnosis.ok, **dataclasses.asdict(diagnosis)})
     else:
-        for finding in diagnosis.findings:
-            status = finding.status.upper() if finding.status == "problem" else finding.status
-            click.echo(f"{status:<9}{finding.subject:<9}{one_line(finding.message)}")
-            if finding.hint:
-                click.echo(f"{'':<18}{one_line(finding.hint)}")
+        print_findings(diagnosis.findings)
     if not diagnosis.ok:
         raise click.exceptions.Exit(1)

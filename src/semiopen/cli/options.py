@@ -59,3 +59,18 @@ include = click.option(
     multiple=True,
     help="Also sign and ship the files that match, but never weights. May be repeated.",
 )
+connection = together(
+    click.option(
+        "--connection-file", metavar="FILE", help="Where to write it.  [default: enclave.json]"
+    ),
+    click.option(
+        "--access-token-file",
+        metavar="FILE",
+        help="Take the clients' access token from it.  [default: the last run's, or a new one]",
+    ),
+)
+advertise = click.option(
+    "--advertise", metavar="ADDRESS", multiple=True, help="Where clients reach it, if elsewhere."
+)
+broker = click.option("--broker", metavar="URL", help="In place of the licence's.")
+metrics = click.option("--metrics", metavar="ADDRESS", help="Serve /health and /metrics here.")

@@ -6,11 +6,14 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from semiopen.runtime.process.console import one_line
+
+if TYPE_CHECKING:
+    from semiopen.runtime.doctor.findings import Finding
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
@@ -29,6 +32,14 @@ def print_facts(facts: Mapping[str, object]) -> None:
     width = max(map(len, facts)) + 2
     for name, value in facts.items():
         click.echo(f"{name + ':':<{width}}{one_line(value)}")
+
+
+def print_findings(findings: Iterable["Finding"]) -> None:
+    for finding in findings:
+        status = finding.status.upper() if finding.status == "problem" else finding.status
+        click.echo(f"{status:<9}{finding.subject:<9}{one_line(finding.message)}")
+        if finding.hint:
+            click.echo(f"{'':<18}{one_line(finding.hint)}")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import semiopen
-from semiopen.cli import options
+from semiopen.cli import launching, options
 from semiopen.cli.output import json_option, moment, note, print_facts, print_json
 from semiopen.runtime.process.console import until_stopped
 
@@ -30,7 +30,7 @@ def serve_broker(**given: Any) -> None:
         semiopen.serve_broker(**options.chosen(given))
 
 
-@click.group()
+@click.group(commands=[launching.launch, launching.probe])
 def enclave() -> None:
     """Run a package's sealed layers for many clients."""
 
@@ -43,27 +43,18 @@ def enclave() -> None:
     envvar="SEMIOPEN_LICENSE",
     help="With none, this home's key store grants the key.",
 )
-@click.option(
-    "--connection-file", metavar="FILE", help="Where to write it.  [default: enclave.json]"
-)
-@click.option(
-    "--access-token-file",
-    metavar="FILE",
-    help="Take the clients' access token from it.  [default: the last run's, or a new one]",
-)
+@options.connection
 @click.option(
     "--listen",
     metavar="ADDRESS",
     multiple=True,
     help="HOST:PORT or unix:PATH.  [default: a socket beside the connection file]",
 )
-@click.option(
-    "--advertise", metavar="ADDRESS", multiple=True, help="Where clients reach it, if elsewhere."
-)
+@options.advertise
 @click.option("--exchange", metavar="DIR", help="Ask by files in this folder, across an air gap.")
-@click.option("--broker", metavar="URL", help="In place of the licence's.")
+@options.broker
 @options.vendor_key
-@click.option("--metrics", metavar="ADDRESS", help="Serve /health and /metrics here.")
+@options.metrics
 @click.option("--cache-mib", type=int, help="Memory for all clients' caches.  [default: 4096]")
 @click.option("--step-mib", type=int, help="Memory for one call.  [default: 8192]")
 @click.option("--max-clients", type=int, help="[default: 256]")
