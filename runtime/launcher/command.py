@@ -19,7 +19,12 @@ from semiopen.formats.image.description import (
 )
 from semiopen.formats.tee.hardware_policy import SEV_SNP, TDX
 from semiopen.runtime.launcher.plan import Plan
-from semiopen.runtime.launcher.qemu import BARE, EMULATED, hashes_table_options, option_value
+from semiopen.runtime.launcher.qemu import (
+    BARE,
+    EMULATED_MACHINE,
+    hashes_table_options,
+    option_value,
+)
 
 _FIRMWARE = {SEV_SNP: SNP_FIRMWARE_FILE, TDX: TDX_FIRMWARE_FILE}
 # The host cannot reach a guest's private memory, so devices must go through shared buffers.
@@ -68,7 +73,7 @@ def _machine(plan: Plan, wiring: Wiring) -> list[str]:
     if plan.is_emulated:
         address = plan.image.description.hashes_table.address
         table = hashes_table_options(wiring.hashes_table, address) if plan.tee == SEV_SNP else []
-        return [*EMULATED[:4], *table]
+        return [*EMULATED_MACHINE, *table]
     machine = "q35,confidential-guest-support=tee,memory-backend=ram,vmport=off"
     guest = _SNP_GUEST
     if plan.tee == TDX:

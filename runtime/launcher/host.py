@@ -56,7 +56,7 @@ class Host:
         free = re.search(r"^MemAvailable: *(\d+) kB$", self._read("proc/meminfo"), re.M)
         if free and int(free[1]) < memory_gib << 20:
             notes.problem(
-                f"This host has {int(free[1]) / 2**20:.1f} GiB free, and the VM takes {memory_gib}.",
+                f"This host has {int(free[1]) / 2**20:.1f} GiB free, of {memory_gib} needed.",
                 "A confidential VM's memory cannot be swapped. Free some, or lower --memory-gib.",
             )
 

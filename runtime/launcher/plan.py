@@ -13,7 +13,7 @@ from semiopen.formats.tee.hardware_policy import HARDWARE_KINDS, SEV_SNP, TDX
 from semiopen.runtime.doctor.findings import Finding, Notes
 from semiopen.runtime.enclave.guest.memory import ENGINE_BYTES, SHARD_COPIES
 from semiopen.runtime.launcher.host import Host
-from semiopen.runtime.launcher.qemu import PROGRAM, Qemu
+from semiopen.runtime.launcher.qemu import EMULATED_CPU, PROGRAM, Qemu
 
 # QEMU's models, newest first. A processor can stand in for its own and for those after it.
 _CPU_MODELS = ("EPYC-Turin", "EPYC-Genoa", "EPYC-Milan", "EPYC-v4")
@@ -95,7 +95,7 @@ def make_plan(
                 f"Install {since[0]}.{since[1]} or later, or name one with --qemu.",
             )
     if options.emulate:
-        cpu = options.cpu or "max"  # The engines do not run on QEMU's default processor.
+        cpu = options.cpu or EMULATED_CPU
     else:
         host.check(notes, tee, memory_gib)
         cpu = options.cpu or ("host" if tee == TDX else _snp_model(host, models))
@@ -147,7 +147,7 @@ def _check_kind(notes: Notes, license: License, tee: str, is_emulated: bool) -> 
         )
     elif not license.terms.is_simulated and (is_emulated or tee not in license.terms.tees):
         notes.problem(
-            f"The licence is for {kinds}, and this VM would be {'emulated' if is_emulated else tee}.",
+            f"The licence is for {kinds}, and this VM is {'emulated' if is_emulated else tee}.",
             "Emulation takes a simulated licence." if is_emulated else None,
         )
 

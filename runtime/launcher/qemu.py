@@ -13,8 +13,9 @@ from semiopen.formats.files import StrPath, user_path
 PROGRAM = "qemu-system-x86_64"
 # No device or setting that we do not name. A reboot ends QEMU, since the guest cannot power off.
 BARE = ("-nodefaults", "-no-user-config", "-display", "none", "-no-reboot")
-# numpy and onnxruntime do not run on QEMU's default processor.
-EMULATED = ("-accel", "tcg", "-machine", "q35", "-cpu", "max")
+EMULATED_MACHINE = ("-accel", "tcg", "-machine", "q35")
+EMULATED_CPU = "max"  # numpy and onnxruntime do not run on QEMU's default processor.
+EMULATED = (*EMULATED_MACHINE, "-cpu", EMULATED_CPU)
 
 _ANSWER_SECONDS = 60
 
