@@ -10,7 +10,7 @@ from support.paths import ROOT
 
 pytest_plugins = [
     f"support.fixtures.{name}"
-    for name in ("packages", "versions", "tuning", "sites", "hub", "evidence", "vllm")
+    for name in ("packages", "versions", "tuning", "sites", "hub", "evidence", "vllm", "images")
 ]
 collect_ignore = ["floor"]  # Those need two environments, which `make test-floor` provides.
 

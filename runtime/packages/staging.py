@@ -5,8 +5,8 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from semiopen.formats.errors import SemiOpenError
@@ -22,7 +22,7 @@ def check_output(output: Path, overwrite: bool, must_survive: Sequence[Path]) ->
     for path in must_survive:
         if path.resolve().is_relative_to(output):
             raise SemiOpenError(f"The output {output} would hold {path}.", "Choose another folder.")
-    if _is_vacant(output):
+    if is_vacant(output):
         return
     if not (output / MANIFEST_FILE).is_file():
         raise SemiOpenError(
@@ -49,13 +49,13 @@ def check_new_output(output: Path, source: Path, copied: Sequence[Path]) -> None
         raise SemiOpenError(
             f"The output {output} is, or lies in, {source}.", "Choose a new folder."
         )
-    if not _is_vacant(output):
+    if not is_vacant(output):
         raise SemiOpenError(f"{output} exists, and is never replaced.", "Choose a new folder.")
     needed = sum(path.stat().st_size for path in copied if path.is_file())
     require_room(output, needed, "Free some, or move the output (-o) to another disk.")
 
 
-def _is_vacant(output: Path) -> bool:
+def is_vacant(output: Path) -> bool:
     return not output.exists() or (
         output.is_dir() and all(is_disposable(path.name) for path in output.iterdir())
     )
@@ -71,13 +71,17 @@ def copy_signed(package: SignedPackage, name: str, folder: Path, hint: str) -> N
     refuse_faults(package.folder, faults or [Fault(f"{name} changed as it was read.", hint)])
 
 
+def staged(output: Path, overwrite: bool) -> AbstractContextManager[Path]:
+    return staged_while(output, lambda: check_output(output, overwrite, []))
+
+
 @contextmanager
-def staged(output: Path, overwrite: bool) -> Iterator[Path]:
-    """A hidden folder beside `output` that takes its name if the block succeeds."""
+def staged_while(output: Path, check: Callable[[], None]) -> Iterator[Path]:
+    """A hidden folder beside `output` that takes its name if the block and `check` succeed."""
     with scratch_folder(output.parent, f".{output.name}.partial-") as folder:
         yield folder
         sync_tree(folder)
-        _publish(folder, output, overwrite)
+        _publish(folder, output, check)
 
 
 @contextmanager
@@ -97,8 +101,8 @@ def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _publish(folder: Path, output: Path, overwrite: bool) -> None:
-    check_output(output, overwrite, [])  # Again: packing takes long enough for it to change.
+def _publish(folder: Path, output: Path, check: Callable[[], None]) -> None:
+    check()  # Again: the work takes long enough for `output` to change.
     # Not named "partial", so that a kill between the two renames leaves it to be found.
     replaced = output.with_name(f"{output.name}.replaced-{secrets.token_hex(4)}")
     try:

@@ -54,15 +54,18 @@ def bundle_enclave(
         raise SemiOpenError(f"{path} is not a file.", f"Give a name such as {_TOP}.tar.")
     if path.exists() and not overwrite:
         raise SemiOpenError(f"{path} exists already.", "Choose another name, or pass --overwrite.")
-    if vendor_key is None:
-        root = PublicKey.load(KeyStore().public_key().encode(), "The root key")
-    else:
-        root = read_public_key(vendor_key)
+    root = root_key(vendor_key)
     archive = _archive(bundle_files(root))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_private(path, archive, replace=overwrite)
     path.chmod(0o644)
     return BundleResult(path, hashlib.sha256(archive).hexdigest(), root.fingerprint)
+
+
+def root_key(vendor_key: StrPath | None) -> PublicKey:
+    if vendor_key is None:
+        return PublicKey.load(KeyStore().public_key().encode(), "The root key")
+    return read_public_key(vendor_key)
 
 
 def _archive(files: Mapping[str, bytes]) -> bytes:

@@ -7,6 +7,7 @@ import semiopen
 from semiopen.formats.signing import PublicKey
 
 _FILES = Path(__file__).with_name("files")
+REQUIREMENTS = _FILES / "requirements.txt"
 _COPIED = ("Containerfile", "LICENSE", "install.sh", "requirements.txt", "semiopen-enclave.service")
 # Every module that is measured, by its folder. A test holds this to what the entry point imports.
 _MODULES = {
@@ -37,10 +38,16 @@ main(root_key=Path(__file__).absolute().with_name("root.pem"))
 def bundle_files(root: PublicKey) -> dict[str, bytes]:
     return {
         **{name: (_FILES / name).read_bytes() for name in _COPIED},
-        **{f"app/semiopen/{name}": source for name, source in _code()},
-        "app/semiopen/__init__.py": f'__version__ = "{semiopen.__version__}"\n'.encode(),
-        "app/__main__.py": _MAIN,
+        **{f"app/{name}": source for name, source in app_code().items()},
         "app/root.pem": root.pem,  # Encoded anew, so nothing else in the key's file comes along.
+    }
+
+
+def app_code() -> dict[str, bytes]:
+    return {
+        **{f"semiopen/{name}": source for name, source in _code()},
+        "semiopen/__init__.py": f'__version__ = "{semiopen.__version__}"\n'.encode(),
+        "__main__.py": _MAIN,
     }
 
 
