@@ -17,10 +17,16 @@ from semiopen.formats.image.channel import (
     as_line,
     read_message,
 )
+from semiopen.runtime.enclave.guest.system import await_device
 
 _log = logging.getLogger("semiopen.enclave")
 
 _STATEMENT_SECONDS = 15
+
+
+def open_channel() -> int | None:
+    port = await_device("dev/vport*")
+    return None if port is None else os.open(port, os.O_RDWR)
 
 
 class HostLink:

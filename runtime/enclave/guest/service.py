@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import secrets
 import signal
 import threading
@@ -19,7 +18,7 @@ from semiopen.formats.package.signed import open_package
 from semiopen.formats.signing import PublicKey
 from semiopen.formats.wire.problems import Problem
 from semiopen.runtime.enclave.attestation import tsm
-from semiopen.runtime.enclave.guest.host_link import HostGrantSource, HostLink
+from semiopen.runtime.enclave.guest.host_link import HostGrantSource, HostLink, open_channel
 from semiopen.runtime.enclave.guest.layout import ROOT_KEY
 from semiopen.runtime.enclave.guest.memory import available_bytes, limits_within
 from semiopen.runtime.enclave.guest.network import join_network
@@ -40,13 +39,10 @@ _LICENSE_FILE = "license.json"
 def run() -> None:
     forbid_memory_dumps()
     with until_stopped(shows_time=False):
-        port = await_device("dev/vport*")
-        if port is None:
-            _log.error(
-                "The VM has no channel to its host. Start it with `semiopen enclave launch`."
-            )
+        if (channel := open_channel()) is None:
+            _log.error("The VM has no channel to its host. Use `semiopen enclave launch`.")
             return
-        link = HostLink(os.open(port, os.O_RDWR), first_message(tsm.KERNEL_FILES), _interrupt)
+        link = HostLink(channel, _first_message(), _interrupt)
         problem = None
         try:
             _serve(link)
@@ -58,10 +54,10 @@ def run() -> None:
         link.send(GuestMessage(kind="ended", problem=problem))
 
 
-def first_message(files: tsm.TsmFiles) -> GuestMessage:
+def _first_message() -> GuestMessage:
     """The report binds random bytes, so the host cannot pass it off as a request's."""
     try:
-        evidence = tsm.TsmAttester(files).attest(secrets.token_bytes(64))
+        evidence = tsm.TsmAttester(tsm.KERNEL_FILES).attest(secrets.token_bytes(64))
     except SemiOpenError as error:
         return GuestMessage(kind="started", problem=Problem.from_error(error))
     return GuestMessage(kind="started", evidence=evidence)
