@@ -1,5 +1,6 @@
 """The QEMU program, and the options with which it boots a kernel under emulation."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from semiopen.formats.errors import EnclaveError
-from semiopen.formats.files import StrPath, user_path
+from semiopen.formats.files import StrPath
 
 PROGRAM = "qemu-system-x86_64"
 # No device or setting that we do not name. A reboot ends QEMU, since the guest cannot power off.
@@ -32,7 +33,7 @@ class Qemu:
 
     @classmethod
     def find(cls, program: StrPath | None = None) -> Self:
-        path = shutil.which(user_path(program or PROGRAM))
+        path = shutil.which(os.path.expanduser(program or PROGRAM))
         if path is None:
             raise EnclaveError(
                 f"This host has no program {program or PROGRAM}.",
