@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import semiopen
-from semiopen.cli import launching, options
+from semiopen.cli import images, launching, options
 from semiopen.cli.output import json_option, moment, note, print_facts, print_json
 from semiopen.runtime.process.console import until_stopped
 
@@ -30,7 +30,7 @@ def serve_broker(**given: Any) -> None:
         semiopen.serve_broker(**options.chosen(given))
 
 
-@click.group(commands=[launching.launch, launching.probe])
+@click.group(commands=[images.image, launching.launch, launching.probe])
 def enclave() -> None:
     """Run a package's sealed layers for many clients."""
 
