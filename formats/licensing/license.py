@@ -32,6 +32,7 @@ class Broker(Record):
 
 class Terms(Document):
     FORMAT = "semiopen.license-terms"
+    VERSION = 2
 
     license_id: RandomId
     revision: Count  # A renewal keeps the id, and the ledger applies the highest revision.

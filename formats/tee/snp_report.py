@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from semiopen.formats.errors import FormatError
+from semiopen.formats.tee.hardware_policy import bits_of
 
 REPORT_BYTES = 1184
 VERSIONS = range(2, 6)
@@ -41,6 +42,10 @@ class SnpReport:
     measurement: bytes
     chip_id: bytes
     cpu: tuple[int, int] | None  # Family and model, which version 2 lacks.
+    cpuid: str | None  # Those and the stepping, in the form of AMD's bulletins.
+    platform_bits: list[int]
+    mitigation_bits: list[int] | None  # Only version 5 has this and the next.
+    launch_mitigation_bits: list[int] | None
     reported_tcb: bytes  # Packed, since the layout depends on the product.
     launch_tcb: bytes
     signed_bytes: bytes
@@ -78,6 +83,10 @@ class SnpReport:
             measurement=field(0x090, 48),
             chip_id=field(0x1A0, 64),
             cpu=(data[0x188], data[0x189]) if version >= 3 else None,
+            cpuid=_cpuid(*field(0x188, 3)) if version >= 3 else None,
+            platform_bits=bits_of(number(0x040, 8)),
+            mitigation_bits=bits_of(number(0x200, 8)) if version >= 5 else None,
+            launch_mitigation_bits=bits_of(number(0x1F8, 8)) if version >= 5 else None,
             reported_tcb=field(0x180, 8),
             launch_tcb=field(0x1F0, 8),
             signed_bytes=data[:_SIGNED_BYTES],
@@ -91,6 +100,12 @@ class SnpReport:
     @property
     def allows_migration(self) -> bool:
         return bool(self.policy & _POLICY_MIGRATION_AGENT)
+
+
+def _cpuid(family: int, model: int, stepping: int) -> str:
+    """EAX of CPUID's first leaf, which splits the family and the model in two."""
+    base = min(family, 0xF)
+    return f"0{family - base:02x}{model >> 4:x}0{base:x}{model & 0xF:x}{stepping & 0xF:x}"
 
 
 def product_of_cpu(family: int, model: int) -> str | None:

@@ -9,6 +9,15 @@ from semiopen.runtime.enclave.attestation.machine import OwnReport, look_at_mach
 SIMULATED_WARNING = "The enclave is simulated: it protects nothing from its machine's owner."
 
 _ELSEWHERE = "Run this in the vendor's VM, or give that enclave's file as --enclave."
+_BOOT_THE_IMAGE = (
+    "Boot the vendor's image, unchanged. If the vendor has moved the licence to a new image, ask "
+    "for a fresh licence file."
+)
+_UPDATE_FIRMWARE = (
+    "Update the host's firmware and microcode, and start the VM again. If they are the latest, "
+    "tell the vendor."
+)
+_SET_UP_HOST = "Update the host's BIOS or change its settings, and restart the host."
 _SEND_MACHINE = (
     "Send the vendor the machine file from `semiopen enclave probe IMAGE`, or from "
     "`semiopen evidence collect` in a VM that has a login."
@@ -47,13 +56,18 @@ def check_report(notes: Notes, report: OwnReport, license: License | None) -> No
             "Ask the vendor for a licence for this kind.",
         )
         return
+    if policy.tcb_floors and machine.product not in policy.tcb_floors:
+        notes.problem(
+            f"{what}, and the licence permits only {', '.join(policy.tcb_floors)}.",
+            f"Use such a host, or ask the vendor for a licence that permits {machine.product}.",
+        )
+        return
     faults = {
-        "Boot the vendor's image, unchanged.": policy.measurement_failures(report.measurement)
+        _BOOT_THE_IMAGE: policy.measurement_failures(report.measurement)
         + ([] if report.vmpl is None else policy.vmpl_failures(report.vmpl)),
         _SEND_MACHINE: policy.chip_failures(machine.chip_id),
-        "Update the host's firmware, and start the VM again.": policy.floor_failures(
-            machine.product, {"machine's": machine.tcb}
-        ),
+        _UPDATE_FIRMWARE: machine.firmware_failures(policy),
+        _SET_UP_HOST: machine.platform_failures(policy),
     }
     for hint, failures in faults.items():
         for failure in failures:

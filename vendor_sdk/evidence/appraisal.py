@@ -24,6 +24,11 @@ class Appraisal:
         tdx_status: This is Intel's rating of the platform's firmware, such as `UpToDate`.
         advisories: These are the ids of Intel's security advisories that apply to the platform.
         failures: Each of these sentences names a check that the evidence failed.
+        variant: This is the CPUID of an AMD processor, in hex, or the TDX module's major version.
+        mitigation_bits: These bits of an SEV-SNP report's mitigation vector are set. Each stands
+            for a fix that AMD's firmware has verified.
+        launch_mitigation_bits: These were set when the VM started.
+        platform_bits: These bits of an SEV-SNP report's `platform_info` are set.
     """
 
     tee: str
@@ -38,6 +43,10 @@ class Appraisal:
     tdx_status: str | None = None
     advisories: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
+    variant: str | None = None
+    mitigation_bits: list[int] | None = None
+    launch_mitigation_bits: list[int] | None = None
+    platform_bits: list[int] | None = None
 
     @property
     def ok(self) -> bool:

@@ -1,18 +1,19 @@
-"""Verifying a report or quote that lies in a file."""
+"""Verifying a report or quote that lies in a file, alone or in a request."""
 
 import dataclasses
 import time
 
-from semiopen.formats.errors import FormatError, SemiOpenError
+from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.files import StrPath
 from semiopen.formats.home import home_folder
 from semiopen.formats.licensing.license import read_license
 from semiopen.formats.tee.hardware_policy import HardwarePolicy
-from semiopen.formats.tee.snp_report import REPORT_BYTES
 from semiopen.vendor_sdk.evidence.appraisal import Appraisal
-from semiopen.vendor_sdk.evidence.kinds import KINDS
+from semiopen.vendor_sdk.evidence.customer_files import read_evidence
+from semiopen.vendor_sdk.evidence.images import measure_image, mismatch
+from semiopen.vendor_sdk.evidence.kinds import KINDS, unknown_kind
 from semiopen.vendor_sdk.evidence.policy import policy_failures
-from semiopen.vendor_sdk.evidence.tee_kind import EvidenceFiles, read_named
+from semiopen.vendor_sdk.evidence.tee_kind import EvidenceFiles
 from semiopen.vendor_sdk.evidence.verifier import EvidenceVerifier
 
 
@@ -27,15 +28,18 @@ def verify_evidence(
     download: bool = False,
     policy: HardwarePolicy | None = None,
     license: StrPath | None = None,
+    image: StrPath | None = None,
 ) -> Appraisal:
     """Check that an AMD SEV-SNP report or an Intel TDX quote comes from genuine hardware.
 
     The function always checks the evidence's signatures, and that the VM allows neither debugging
-    nor migration. It checks the measurement, chip and firmware only against a `policy` or a
-    `license`. Without either, a TDX quote must have Intel's status `UpToDate`.
+    nor migration. It checks the chip and firmware only against a `policy` or a `license`, and the
+    measurement against those and an `image`. With no policy or licence, a TDX quote must have
+    Intel's status `UpToDate`.
 
     Args:
-        file: This file holds the raw bytes of the report or quote.
+        file: This file holds the raw bytes of the report or quote, or is an enclave's request for
+            the key. A request's evidence must bind its claims, and may bring its own certificates.
         cert: For a report, this file holds the certificate of the key that signed it (AMD's VCEK
             or VLEK), in PEM or DER.
         chain: For a report, this file holds AMD's certificates above that one: the ARK, and the
@@ -50,6 +54,8 @@ def verify_evidence(
             `LicenseState`.
         license: The evidence must also meet the TEE kinds and hardware policy of this licence
             file. Give either this or `policy`.
+        image: The measurement must also be one that the image in this folder gives, with any
+            RTMR 0. If it is not, the failure says which input most likely differs.
 
     Returns:
         The appraisal gives the evidence's facts. If a check failed, its `ok` is false and its
@@ -62,22 +68,22 @@ def verify_evidence(
         raise SemiOpenError("Give a policy or a licence, not both.")
     now = int(time.time() if at is None else at)
     supplies = EvidenceVerifier(home_folder() / "evidence").supplies if download else None
-    data = read_named(file)
-    kind = next((kind for kind in KINDS.values() if kind.recognises(data)), None)
-    if kind is None:
-        raise FormatError(
-            f"{file} is neither an SEV-SNP report nor a TDX quote.",
-            f"Give the raw bytes, not hex or base64. A report has {REPORT_BYTES} bytes; "
-            f"this file has {len(data)}.",
-        )
+    evidence, bound = read_evidence(file)
+    images = [] if image is None else [measure_image(image)]
+    if (kind := KINDS.get(evidence.tee)) is None:
+        return Appraisal(evidence.tee, failures=[unknown_kind(evidence.tee)])
     files = EvidenceFiles(file, cert=cert, chain=chain, crl=crl, collateral=collateral)
-    appraisal = kind.appraise_file(data, files, supplies, now)
+    appraisal = kind.appraise_file(evidence, files, supplies, now)
     if license is not None:
         more = _license_failures(appraisal, license)
     elif policy is not None:
         more = _all_policy_failures(appraisal, policy)
     else:
         more = kind.baseline_failures(appraisal)
+    if bound is not None and appraisal.report_data not in (None, bound.hex()):
+        more.append("The evidence does not bind the request's claims.")
+    if appraisal.measurement and (why := mismatch(images, kind.name, appraisal.measurement)):
+        more.append(why)
     return dataclasses.replace(appraisal, failures=appraisal.failures + more)
 
 

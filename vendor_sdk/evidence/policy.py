@@ -24,5 +24,5 @@ def policy_failures(appraisal: Appraisal, policy: HardwarePolicy) -> PolicyFailu
     return PolicyFailures(
         measurement=policy.measurement_failures(appraisal.measurement),
         chip=policy.chip_failures(appraisal.chip_id),
-        tcb=platform + policy.floor_failures(appraisal.product, tcbs),
+        tcb=platform + policy.floor_failures(appraisal.product, appraisal.variant, tcbs),
     )

@@ -1,37 +1,40 @@
 """From what a vendor types for `license issue` to a hardware policy."""
 
-import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from semiopen.formats.errors import FormatError, SemiOpenError, SemiOpenWarning
+from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
 from semiopen.formats.files import StrPath
+from semiopen.formats.image.description import Image
 from semiopen.formats.tee.hardware_policy import (
     CHIP_ID_DIGITS,
     PRODUCT_KINDS,
     SEV_SNP,
-    TCB_LAYOUTS,
     TDX,
     UP_TO_DATE,
     HardwarePolicy,
-    Machine,
     is_masked,
 )
-from semiopen.formats.text import read_carried
+from semiopen.vendor_sdk.evidence.customer_files import SentMachine, read_machine
+from semiopen.vendor_sdk.evidence.floor_choice import choose_floors
+from semiopen.vendor_sdk.evidence.floors import FLOOR_HINT, floors_of, parse_floors, policy_fields
+from semiopen.vendor_sdk.evidence.images import list_measurements, mismatch
 from semiopen.vendor_sdk.evidence.kinds import KINDS
+from semiopen.vendor_sdk.evidence.typed_values import choose, plain_hex, quoted, require_kind
 
-_MAX_MACHINE_BYTES = 64 << 10
 # Intel's one other status, Revoked, can never be permitted.
 _TDX_STATUSES = (
     UP_TO_DATE,
     "SWHardeningNeeded",
     "ConfigurationNeeded",
     "ConfigurationAndSWHardeningNeeded",
+    "TDRelaunchAdvised",
+    "TDRelaunchAdvisedConfigurationNeeded",
     "OutOfDate",
     "OutOfDateConfigurationNeeded",
 )
-_FLOOR_HINT = "Write a floor such as Milan:snp=24,microcode=219 or TDX:module=6."
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,27 @@ class HardwareOptions:
     machines: Sequence[StrPath] = ()
     vmpl: int | None = None
     tdx_statuses: Sequence[str] = ()
+    images: Sequence[Image] = ()  # From `measure_image`.
+    rtmr0s: Sequence[str] = ()
+    strict: bool | None = None
+    allow_milan: bool = False
+    forbid_smt: bool | None = None
 
     @property
     def sets_a_term(self) -> bool:
-        lists = self.measurements, self.chip_ids, self.tcb_floors, self.machines, self.tdx_statuses
-        return any(lists) or bool(self.vmpl)
+        return any(vars(self)[name] for name in self.__dataclass_fields__)
+
+    @cached_property
+    def sent_machines(self) -> list[SentMachine]:
+        return [read_machine(path) for path in self.machines]
+
+    def image_kinds(self) -> list[str]:
+        """The kinds of TEE that a licence for the images has, if the vendor names none."""
+        kinds = {sent.machine.tee for sent in self.sent_machines}
+        for chip in map(plain_hex, self.chip_ids):
+            kinds |= {name for name, kind in KINDS.items() if kind.parse_chip_id(chip)}
+        # A list of chips shuts out every other kind.
+        return sorted(kinds) or ([SEV_SNP, TDX] if self.rtmr0s else [SEV_SNP])
 
 
 def build_policy(
@@ -64,35 +83,76 @@ def build_policy(
     vmpl = old.vmpl if options.vmpl is None else options.vmpl
     if type(vmpl) is not int or not 0 <= vmpl <= 3:
         raise SemiOpenError(f"The VMPL is 0, 1, 2 or 3, not {vmpl}.")
-    if vmpl:
-        _require_kind(SEV_SNP, tees, "A VMPL")
-    if statuses := options.tdx_statuses or [s for s in old.tdx_statuses if s != UP_TO_DATE]:
-        _require_kind(TDX, tees, "A TDX status")
-    machines = [_read_machine(path, tees) for path in options.machines]
+    statuses = options.tdx_statuses or [s for s in old.tdx_statuses if s != UP_TO_DATE]
+    forbids_smt = old.forbids_smt if options.forbid_smt is None else bool(options.forbid_smt)
+    for is_given, tee, what in (
+        (vmpl, SEV_SNP, "A VMPL"),
+        (forbids_smt, SEV_SNP, "--forbid-smt"),
+        (options.allow_milan, SEV_SNP, "--allow-milan"),
+        (statuses, TDX, "A TDX status"),
+        (options.rtmr0s, TDX, "An RTMR 0"),
+    ):
+        if is_given:
+            require_kind(tee, tees, what)
+    for sent in options.sent_machines:
+        _require_usable(sent, tees)
+    machines = [sent.machine for sent in options.sent_machines]
     chip_ids = options.chip_ids or ([] if machines else old.chip_ids)
     chips = [_parse_chip_id(text, tees) for text in chip_ids] + [m.chip_id for m in machines]
-    statuses = [_choose(text, _TDX_STATUSES, "TDX status to permit") for text in statuses]
-    measurements = [_parse_measurement(m, tees) for m in options.measurements or old.measurements]
-    floors = [_parse_floor(text, tees) for text in options.tcb_floors] or [
-        _checked_floor(product, tcb.items(), tees) for product, tcb in old.tcb_floors.items()
-    ]
+    statuses = [choose(text, _TDX_STATUSES, "TDX status to permit") for text in statuses]
+    measurements = _choose_measurements(tees, options, old)
+    floors = choose_floors(
+        tees,
+        floors_of(old),
+        parse_floors(options.tcb_floors, tees),
+        machines,
+        strict=_is_strict(options),
+        allow_milan=options.allow_milan,
+    )
     policy = HardwarePolicy(
         measurements=_unique(measurements),
         chip_ids=_unique(chips),
-        tcb_floors=_merge_floors(floors, machines),
         vmpl=vmpl,
         tdx_statuses=_unique([UP_TO_DATE, *statuses]),
+        forbids_smt=forbids_smt,
+        **policy_fields(floors),
     )
     for tee in tees:
         _require_passable(tee, policy)
+    for sent in options.sent_machines:
+        _warn_if_refused(sent, policy, options.images)
     return policy
+
+
+def _is_strict(options: HardwareOptions) -> bool | None:
+    if options.allow_milan and options.strict is False:
+        raise SemiOpenError(
+            "--allow-milan adds to the strict policy, and --no-strict turns that off.",
+            "Without it, Milan passes unless the floors name only other products.",
+        )
+    return options.allow_milan or options.strict
+
+
+def _choose_measurements(
+    tees: Sequence[str], options: HardwareOptions, old: HardwarePolicy
+) -> list[str]:
+    if options.rtmr0s and not options.images:
+        raise SemiOpenError("An RTMR 0 completes the measurement of an image.", "Give --image too.")
+    given = [
+        measurement
+        for image in options.images
+        for measurement in list_measurements(image, tees, options.rtmr0s, old.measurements)
+    ]
+    texts = [*given, *options.measurements] or old.measurements
+    return [_parse_measurement(text, tees) for text in texts]
 
 
 def _require_passable(tee: str, policy: HardwarePolicy) -> None:
     if not any(map(KINDS[tee].is_measurement, policy.measurements)):
         raise SemiOpenError(
             f"A licence for {tee} needs at least one measurement of your enclave image.",
-            f"Give it as {KINDS[tee].measurement_form}. It never comes from a machine file.",
+            f"Give --image, or --measurement as {KINDS[tee].measurement_form}. "
+            "It never comes from a customer's file.",
         )
     if policy.chip_ids and all(len(chip) != CHIP_ID_DIGITS[tee] for chip in policy.chip_ids):
         raise SemiOpenError(
@@ -102,30 +162,34 @@ def _require_passable(tee: str, policy: HardwarePolicy) -> None:
         raise SemiOpenError(
             f"The licence sets TCB floors, but none for {tee}, so every such machine would be "
             "refused.",
-            _FLOOR_HINT,
+            FLOOR_HINT,
         )
-
-
-def _require_kind(tee: str, tees: Sequence[str], what: str) -> None:
-    if tee not in tees:
-        raise SemiOpenError(f"{what} is for {tee}, which the licence does not permit.")
 
 
 def _parse_measurement(text: str, tees: Sequence[str]) -> str:
-    value = ":".join(_plain_hex(part) for part in text.split(":"))
+    value = ":".join(plain_hex(part) for part in text.split(":"))
     if not any(KINDS[tee].is_measurement(value) for tee in tees):
         raise SemiOpenError(
-            f"{_quoted(text)} is not a measurement for {' or '.join(tees)}.",
+            f"{quoted(text)} is not a measurement for {' or '.join(tees)}.",
             " ".join(f"For {tee}, give {KINDS[tee].measurement_form}." for tee in tees),
         )
+    for number, register in enumerate(value.split(":")[2:], start=1):
+        if not register.strip("0"):
+            raise SemiOpenError(
+                f"RTMR {number} is zero in the measurement {quoted(text)}, so it does not cover "
+                f"the {'kernel' if number == 1 else 'initrd or command line'}, and other code "
+                "could match it.",
+                "Boot Linux 6.9 or later directly, with no virtual TPM, as `semiopen enclave "
+                "launch` does.",
+            )
     return value
 
 
 def _parse_chip_id(text: str, tees: Sequence[str]) -> str:
-    value = next(filter(None, (KINDS[tee].parse_chip_id(_plain_hex(text)) for tee in tees)), None)
+    value = next(filter(None, (KINDS[tee].parse_chip_id(plain_hex(text)) for tee in tees)), None)
     if value is None:
         raise SemiOpenError(
-            f"{_quoted(text)} is not a chip id for {' or '.join(tees)}.",
+            f"{quoted(text)} is not a chip id for {' or '.join(tees)}.",
             " ".join(f"For {tee}, give {CHIP_ID_DIGITS[tee]} hex digits." for tee in tees),
         )
     if is_masked(value):
@@ -133,92 +197,39 @@ def _parse_chip_id(text: str, tees: Sequence[str]) -> str:
     return value
 
 
-def _parse_floor(text: str, tees: Sequence[str]) -> tuple[str, dict[str, int]]:
-    name, colon, settings = text.partition(":")
-    if not colon:
-        raise SemiOpenError(f"The TCB floor {_quoted(text)} names no product.", _FLOOR_HINT)
-    return _checked_floor(name, map(_parse_level, settings.lower().split(",")), tees)
-
-
-def _parse_level(setting: str) -> tuple[str, int]:
-    found = re.fullmatch(r"\s*(\w+)\s*=\s*(?:0x([0-9a-f]{1,2})|([0-9]{1,3}))\s*", setting)
-    if found is None or (level := int(found[2], 16) if found[2] else int(found[3])) > 255:
-        raise SemiOpenError(
-            f"{_quoted(setting)} is not a TCB part with a level from 0 to 255.", _FLOOR_HINT
-        )
-    return found[1], level
-
-
-def _checked_floor(
-    name: str, levels: Iterable[tuple[str, int]], tees: Sequence[str]
-) -> tuple[str, dict[str, int]]:
-    product = _choose(name, PRODUCT_KINDS, "product")
-    _require_kind(PRODUCT_KINDS[product], tees, f"The TCB floor of {product}")
-    floor: dict[str, int] = {}
-    for given, level in levels:
-        part = _choose(given, TCB_LAYOUTS[product], f"part of the {product} TCB")
-        if part in floor:
-            raise SemiOpenError(f"The TCB floor of {product} gives {part} twice.")
-        floor[part] = level
-    return product, floor
-
-
-def _merge_floors(
-    typed: Sequence[tuple[str, dict[str, int]]], machines: Sequence[Machine]
-) -> dict[str, dict[str, int]]:
-    """Low enough for every machine, except that no customer's file lowers the vendor's floor."""
-    floors: dict[str, dict[str, int]] = {}
-    for machine in machines:
-        lowest = floors.get(machine.product, machine.tcb)
-        floors[machine.product] = {
-            part: min(machine.tcb[part], lowest[part]) for part in TCB_LAYOUTS[machine.product]
-        }
-    for product, floor in typed:
-        merged = floors.setdefault(product, {})
-        merged.update({part: max(level, merged.get(part, 0)) for part, level in floor.items()})
-    for machine in machines:
-        if low := [p for p, level in machine.tcb.items() if level < floors[machine.product][p]]:
-            warnings.warn(
-                f"The machine with chip {machine.chip_id[:16]} is below the TCB floor in "
-                f"{', '.join(low)}, and will be refused until its firmware is updated.",
-                SemiOpenWarning,
-                stacklevel=3,
-            )
-    return floors
-
-
-def _read_machine(path: StrPath, tees: Sequence[str]) -> Machine:
-    what = f"The machine file {path}"
-    try:
-        machine = Machine.parse(read_carried(path, _MAX_MACHINE_BYTES, "The machine file"), what)
-    except FormatError as error:
-        hint = error.hint or "Ask for the file as `semiopen evidence collect` wrote it, unedited."
-        raise type(error)(error.message, hint) from None
-    _require_kind(machine.tee, tees, what)
+def _require_usable(sent: SentMachine, tees: Sequence[str]) -> None:
+    machine, what = sent.machine, f"The machine file {sent.path}"
+    require_kind(machine.tee, tees, what)
     if is_masked(machine.chip_id):
         floor = ",".join(f"{part}={level}" for part, level in machine.tcb.items())
         raise SemiOpenError(
             f"{what} comes from a host that hides its chip id, so no licence can be tied to it.",
             f"To permit any chip, leave the file out. Its TCB is {machine.product}:{floor}.",
         )
-    return machine
 
 
-def _choose(text: str, names: Iterable[str], what: str) -> str:
-    by_lower_case = {name.lower(): name for name in names}
-    if text.strip().lower() not in by_lower_case:
-        raise SemiOpenError(
-            f"{_quoted(text)} is not a {what}.", f"Choose from {', '.join(by_lower_case.values())}."
-        )
-    return by_lower_case[text.strip().lower()]
-
-
-def _plain_hex(text: str) -> str:
-    return "".join(text.lower().split()).removeprefix("0x")
-
-
-def _quoted(text: str) -> str:
-    return repr(text) if len(text) <= 40 else f"{text[:24]!r}... ({len(text)} characters)"
+def _warn_if_refused(sent: SentMachine, policy: HardwarePolicy, images: Sequence[Image]) -> None:
+    machine, measurement = sent.machine, sent.unverified_measurement
+    what = f"The machine in {sent.path}"
+    notes = []
+    if machine.tee == SEV_SNP and machine.platform_bits is None:  # A file from release 0.1.0.
+        known = HardwarePolicy(tcb_floors=policy.tcb_floors)
+        failures = machine.firmware_failures(known)
+        if machine.firmware_failures(policy) + machine.platform_failures(policy) != failures:
+            notes.append(
+                f"{sent.path} is from an earlier release, and does not show the variant and bits "
+                "that the licence asks for. `semiopen enclave probe` writes a new one."
+            )
+    else:
+        failures = machine.firmware_failures(policy) + machine.platform_failures(policy)
+    if failures:
+        notes.append(f"{what} will be refused as it is now. {' '.join(failures)}")
+    if measurement and measurement not in policy.measurements:
+        why = mismatch(images, machine.tee, measurement)
+        reasons = [why] if why else policy.measurement_failures(measurement)
+        notes.append(f"{what} booted something that the licence would refuse. {reasons[0]}")
+    for note in notes:
+        warnings.warn(note, SemiOpenWarning, stacklevel=2)
 
 
 def _unique(values: Iterable[str]) -> list[str]:

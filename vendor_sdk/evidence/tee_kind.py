@@ -47,9 +47,9 @@ class TeeKind(ABC):
 
     @abstractmethod
     def appraise_file(
-        self, data: bytes, files: EvidenceFiles, supplies: Supplies | None, now: int
+        self, evidence: Evidence, files: EvidenceFiles, supplies: Supplies | None, now: int
     ) -> Appraisal:
-        """Check the same of a file's bytes. Only a file that cannot be used raises."""
+        """Check the same of evidence from a file. Only a file that cannot be used raises."""
 
     @abstractmethod
     def policy_failures(self, appraisal: Appraisal, policy: HardwarePolicy) -> list[str]:
@@ -57,10 +57,6 @@ class TeeKind(ABC):
 
     def baseline_failures(self, appraisal: Appraisal) -> list[str]:
         """Apply the terms that hold where no policy is given."""
-        return []
-
-    def cautions(self, policy: HardwarePolicy) -> list[str]:
-        """Name the known weaknesses that a policy admits."""
         return []
 
     def is_measurement(self, value: str) -> bool:

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterable
 
 from semiopen.formats.errors import SemiOpenWarning
+from semiopen.formats.licensing.license import Terms
+from semiopen.vendor_sdk.evidence.strict import cautions
 from semiopen.vendor_sdk.home.audits import breaks, known_recovery
 from semiopen.vendor_sdk.keys.records import Catalog, SealRecord
 from semiopen.vendor_sdk.ledger.records import AttackResult, LicenseState
@@ -51,6 +53,11 @@ def _against_packed_audits(related: list[SealRecord], total: int) -> str:
             f"{audit.query_budget:,}"
         )
     return ""
+
+
+def warn_of_weak_policy(terms: Terms) -> None:
+    for caution in cautions(terms.tees, terms.hardware) if terms.hardware else ():
+        warnings.warn(caution, SemiOpenWarning, stacklevel=3)
 
 
 def warn_of_unseen_revocation(carried: LicenseState) -> None:

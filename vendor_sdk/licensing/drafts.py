@@ -2,17 +2,15 @@
 
 import datetime
 import secrets
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from semiopen.formats.errors import LicenseError, SemiOpenWarning
+from semiopen.formats.errors import LicenseError
 from semiopen.formats.files import StrPath
 from semiopen.formats.licensing.key_release import SIMULATED
 from semiopen.formats.licensing.license import Broker, Terms
 from semiopen.formats.signing import PublicKey
 from semiopen.formats.tee.hardware_policy import HardwarePolicy
-from semiopen.vendor_sdk.evidence.kinds import KINDS
 from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions, build_policy
 from semiopen.vendor_sdk.keys.records import SealRecord
 from semiopen.vendor_sdk.licensing.term_input import (
@@ -22,6 +20,7 @@ from semiopen.vendor_sdk.licensing.term_input import (
     parse_count,
     parse_expiry,
     parse_seconds,
+    require_hardware,
 )
 
 
@@ -52,6 +51,8 @@ class Draft:
             fields["tokens"] = parse_count(self.tokens, "The allowance")
         if self.tees:
             fields["tees"] = self.tees
+        elif self.hardware.images and not old:
+            fields["tees"] = self.hardware.image_kinds()
         if missing := [n for n in ("customer", "expires", "tokens", "tees") if n not in fields]:
             options = ", ".join(f"--{name}".replace("tees", "tee") for name in missing)
             raise LicenseError(f"A licence needs {options}.", "Give them, or --like LICENSE.")
@@ -83,14 +84,10 @@ class Draft:
         )
 
     def _policy(self, tees: list[str], old: HardwarePolicy | None) -> HardwarePolicy | None:
+        if self.hardware.images:
+            require_hardware(tees)
         check_tees(tees, self.disclose_weights, self.hardware.sets_a_term)
-        if SIMULATED in tees:
-            return None
-        policy = build_policy(tees, self.hardware, old)
-        for tee in tees:
-            for caution in KINDS[tee].cautions(policy):
-                warnings.warn(caution, SemiOpenWarning, stacklevel=2)
-        return policy
+        return None if SIMULATED in tees else build_policy(tees, self.hardware, old)
 
     def _broker(self, old: Broker | None) -> Broker | None:
         if old and self.broker in (None, old.url) and self.broker_certificate is None:

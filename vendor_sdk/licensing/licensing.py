@@ -21,12 +21,14 @@ from semiopen.vendor_sdk.licensing import transfer
 from semiopen.vendor_sdk.licensing.cautions import (
     warn_of_stranded,
     warn_of_unseen_revocation,
+    warn_of_weak_policy,
     warn_past_audit,
 )
 from semiopen.vendor_sdk.licensing.drafts import Draft
+from semiopen.vendor_sdk.licensing.image_fit import images_for
 from semiopen.vendor_sdk.licensing.license_files import draw_nonces, publish
 from semiopen.vendor_sdk.licensing.renewals import Renewal
-from semiopen.vendor_sdk.licensing.term_input import When
+from semiopen.vendor_sdk.licensing.term_input import When, one_or_more
 
 
 class Licensing:
@@ -62,6 +64,11 @@ class Licensing:
         nonces: int | None = None,
         lease_time: str | datetime.timedelta | None = None,
         lease_tokens: int | str | None = None,
+        image: StrPath | Sequence[StrPath] | None = None,
+        rtmr0: str | Sequence[str] = (),
+        strict: bool | None = None,
+        allow_milan: bool = False,
+        forbid_smt: bool | None = None,
         measurements: Sequence[str] = (),
         chip_ids: Sequence[str] = (),
         tcb_floors: Sequence[str] = (),
@@ -72,9 +79,9 @@ class Licensing:
     ) -> LicenseState:
         """Write a customer's licence file, enter the licence in the ledger, and return it.
 
-        Without `like`, you must give `customer`, `expires`, `tokens` and `tee`. Five options that
-        repeat on the command line are plural here: `measurements`, `chip_ids`, `tcb_floors`,
-        `machines` and `tdx_statuses`.
+        Without `like`, you must give `customer`, `expires`, `tokens`, and `image` or `tee`. Five
+        options that repeat on the command line are plural here: `measurements`, `chip_ids`,
+        `tcb_floors`, `machines` and `tdx_statuses`.
 
         Args:
             package: This is a package's folder, a seal's id, or the id of a package that has one
@@ -88,7 +95,8 @@ class Licensing:
                 (`90d`).
             tokens: This is the whole allowance, such as `500M`.
             tee: Enclaves may run on these kinds of trusted hardware: `sev-snp`, `tdx` or both. The
-                kind `simulated` must stand alone.
+                kind `simulated` must stand alone. With `image`, the default is the kinds of the
+                machines and chips. With none of those it is `sev-snp`, and `tdx` too with `rtmr0`.
             broker: Enclaves ask for leases at this URL. With none, they ask by file.
             broker_certificate: This PEM file holds the broker's TLS certificate or private CA.
             nonces: The file allows this many requests by file. The default is 100 with no broker,
@@ -96,28 +104,50 @@ class Licensing:
             lease_time: One lease lasts this long. The default is `1h`, or `30d` with no broker.
             lease_tokens: One lease holds this many tokens. The default is a tenth of the allowance,
                 up to 1M, or up to 100M with no broker.
-            measurements: An enclave's image must have one of these digests, in hex. A licence for
-                hardware needs at least one.
+            image: An enclave may run the image in this folder, or in any of these. You must have
+                built it yourself. Its measurements are computed from its files.
+            rtmr0: Under TDX, the image's RTMR 0 must be this value or one of these, in hex. Take
+                it from a boot on your own host.
+            strict: If this is true, the firmware must meet the current floors and have the
+                mitigation and platform bits, and Milan is left out. It is the default with `image`.
+            allow_milan: This gives the strict policy with Milan, whose reports can reportedly be
+                forged.
+            forbid_smt: If this is true, an SEV-SNP host must run only one thread on each core.
+            measurements: An enclave's image may also have one of these digests, in hex. A licence
+                for hardware needs `image` or at least one of these.
             chip_ids: Only these chips may run an enclave. By default any may.
-            tcb_floors: SEV-SNP firmware must reach these levels, such as `Milan:snp=24`.
-            machines: These files from `semiopen evidence collect` each give a chip id and a floor.
+            tcb_floors: The firmware must reach these levels, such as `Genoa:snp=28`. Each takes
+                the place of the strict policy's level for that part.
+            machines: These files each give a chip id and a floor. Each is a machine file, an
+                enclave's request, or a raw report or quote.
             vmpl: An SEV-SNP enclave must run at this privilege level. The default is 0.
             tdx_statuses: A TDX platform may have these statuses, besides `UpToDate`.
             disclose_weights: This must be true for `simulated`, whose evidence can be forged, so
                 that the licence's holder can take the sealed weights.
         """
         seal, holder = seal_in_use(self._keyring, package), SigningKey.generate()
+        images = images_for(seal, package, image)
         draft = Draft(
             customer=customer,
             expires=expires,
             tokens=tokens,
-            tees=[tee] if isinstance(tee, str) else list(dict.fromkeys(tee)),
+            tees=one_or_more(tee),
             broker=broker,
             broker_certificate=broker_certificate,
             lease_time=lease_time,
             lease_tokens=lease_tokens,
             hardware=HardwareOptions(
-                measurements, chip_ids, tcb_floors, machines, vmpl, tdx_statuses
+                measurements=measurements,
+                chip_ids=chip_ids,
+                tcb_floors=tcb_floors,
+                machines=machines,
+                vmpl=vmpl,
+                tdx_statuses=tdx_statuses,
+                images=images,
+                rtmr0s=one_or_more(rtmr0),
+                strict=True if images and strict is None else strict,
+                allow_milan=allow_milan,
+                forbid_smt=forbid_smt,
             ),
             disclose_weights=disclose_weights,
         )
@@ -133,6 +163,7 @@ class Licensing:
             raise LicenseError("With neither a broker nor nonces, no request could be made.")
         path = new_file(output, LicenseError)
         new_nonces = draw_nonces(nonces)
+        warn_of_weak_policy(terms)
         root, _ = self._keyring.signing_root(seal.root)
         self._keyring.add_holder(terms.license_id, seal.package_id, holder)
         with self._ledger.account(terms.license_id) as account:
@@ -154,8 +185,12 @@ class Licensing:
         add_tokens: int | str | None = None,
         add_seal: StrPath | None = None,
         nonces: int = 0,
+        image: StrPath | Sequence[StrPath] | None = None,
+        rtmr0: str | Sequence[str] = (),
+        strict: bool = False,
+        allow_milan: bool = False,
     ) -> LicenseState:
-        """Extend or top up a licence, and return it. The customer's file stays good.
+        """Extend, top up or move a licence, and return it. The customer's file stays good.
 
         Args:
             license_id: This is the licence's id, as in `LicenseState.terms.license_id`.
@@ -166,13 +201,22 @@ class Licensing:
             add_seal: This rekeyed package, given as its folder or its seal's id, then shares the
                 licence's allowance.
             nonces: The licence allows this many more requests by file.
+            image: The measurements of the image in this folder, or in these, replace all that the
+                licence lists. An enclave of any other image gets no further lease.
+            rtmr0: Under TDX, the image has this RTMR 0, or one of these. By default it has those
+                that the licence lists for the same firmware.
+            strict: This raises the licence's floors and bits to those of the strict policy.
+            allow_milan: This does the same, and keeps or adds Milan.
         """
         if (nonces or add_seal is not None) and output is None:
             raise LicenseError(
                 "New nonces and seals reach the customer only in a file.", "Add -o FILE."
             )
-        if expires is None and add_tokens is None and output is None:
-            raise LicenseError("Nothing to renew.", "Give --expires, --add-tokens or -o.")
+        changes_policy = image or rtmr0 or strict or allow_milan
+        if expires is None and add_tokens is None and output is None and not changes_policy:
+            raise LicenseError(
+                "Nothing to renew.", "Give --expires, --add-tokens, --image, --strict or -o."
+            )
         path = None if output is None else new_file(output, LicenseError)
         new_nonces = draw_nonces(nonces)
         with self._ledger.account(license_id) as account:
@@ -185,15 +229,23 @@ class Licensing:
                 f"package: {added.name} {added.version}.",
                 "Use `semiopen license issue --like`.",
             )
+        hardware = HardwareOptions(
+            images=images_for(seal, add_seal, image),
+            rtmr0s=one_or_more(rtmr0),
+            strict=strict or None,
+            allow_milan=allow_milan,
+        )
         root, _ = self._keyring.signing_root(seal.root)
         holder = self._keyring.holder(license_id)
-        renewal = Renewal(expires, add_tokens, added.seal_id if added else None)
+        renewal = Renewal(expires, add_tokens, added.seal_id if added else None, hardware)
         with self._ledger.transaction() as books:
             account = books.account(license_id)
             if (state := account.state()).revoked_at is not None:
                 raise LicenseError(f"Licence {license_id} is revoked.", "Issue a new one.")
             terms = renewal.terms(state.terms, books.revision_to_pin, int(time.time()))
             state = publish(account, terms, root, holder, new_nonces, path)
+        if changes_policy:
+            warn_of_weak_policy(terms)
         if add_tokens is not None:
             warn_past_audit(
                 self._keyring.catalog(), seal, self.licenses(), self._ledger.attack_results()

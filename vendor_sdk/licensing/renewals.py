@@ -5,8 +5,14 @@ from dataclasses import dataclass
 
 from semiopen.formats.errors import LicenseError
 from semiopen.formats.licensing.license import Terms
+from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions, build_policy
 from semiopen.vendor_sdk.licensing.drafts import checked_terms
-from semiopen.vendor_sdk.licensing.term_input import When, parse_count, parse_expiry
+from semiopen.vendor_sdk.licensing.term_input import (
+    When,
+    parse_count,
+    parse_expiry,
+    require_hardware,
+)
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,7 @@ class Renewal:
     expires: When | None
     added_tokens: int | str | None
     added_seal_id: str | None
+    hardware: HardwareOptions
 
     def terms(self, old: Terms, revision_to_pin: Callable[[str], str | None], now: int) -> Terms:
         # The latest applies, so a clock that has gone back must not date it earlier.
@@ -29,4 +36,7 @@ class Renewal:
             fields["expires"] = parse_expiry(self.expires, max(now, old.expires))
             if fields["expires"] < old.expires:
                 raise LicenseError("A renewal cannot shorten a licence.", "Revoke it instead.")
+        if self.hardware.sets_a_term:
+            require_hardware(old.tees)
+            fields["hardware"] = build_policy(old.tees, self.hardware, old.hardware)
         return checked_terms(fields)

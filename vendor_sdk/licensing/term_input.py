@@ -1,6 +1,7 @@
 """From what a vendor types to the terms of a licence."""
 
 import datetime
+import os
 import re
 import warnings
 from collections.abc import Sequence
@@ -74,6 +75,20 @@ def check_tees(tees: Sequence[str], disclose_weights: bool, has_hardware_terms: 
             "weights, and no revocation undoes that.",
             "Pass --disclose-weights if you mean it.",
         )
+
+
+def require_hardware(tees: Sequence[str]) -> None:
+    if SIMULATED in tees:
+        raise LicenseError(
+            "A simulated licence checks no image or hardware, since its evidence can be forged.",
+            "Issue one with --tee sev-snp or --tee tdx. To try an image under emulation, use a "
+            "simulated licence without --image.",
+        )
+
+
+def one_or_more(value: StrPath | Sequence[StrPath] | None) -> list[str]:
+    values = [value] if isinstance(value, str | os.PathLike) else value or ()
+    return list(dict.fromkeys(map(str, values)))
 
 
 def describe_broker(url: str | None, certificate_file: StrPath | None) -> Broker | None:

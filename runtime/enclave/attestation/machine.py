@@ -35,9 +35,10 @@ def collect_evidence() -> Machine:
     The function asks the hardware for a report, which takes root in an SEV-SNP or TDX guest.
 
     Returns:
-        The description holds `tee`, `product`, `chip_id` and the firmware levels in `tcb`. Its
-        `to_bytes()` gives the file for the vendor's `semiopen license issue --machine`. It is
-        unsigned, and holds no measurement.
+        The description holds `tee`, `product`, `chip_id` and the firmware levels in `tcb`. For
+        SEV-SNP it also holds `cpuid`, `mitigation_bits` and `platform_bits`. Its `to_bytes()` gives
+        the file for the vendor's `semiopen license issue --machine`. It is unsigned, and holds no
+        measurement.
 
     Raises:
         EnclaveError: This machine gives no report, or its processor is not supported.
@@ -49,30 +50,46 @@ def look_at_machine(files: TsmFiles) -> OwnReport:
     return describe_report(TsmAttester(files).attest(secrets.token_bytes(64)))
 
 
-def describe_report(evidence: Evidence) -> OwnReport:
+def describe_report(evidence: Evidence, product: str | None = None) -> OwnReport:
     """Read a report or quote, in the VM that made it or on that VM's host.
 
-    An SEV-SNP report of version 2 names no processor, so it is taken to be this machine's.
+    An SEV-SNP report of version 2 names no processor. It is taken to come from `product` or, with
+    none, from this machine's.
     """
-    describe = {SEV_SNP: _describe_snp, TDX: _describe_tdx}.get(evidence.tee)
-    if describe is None:
-        raise EnclaveError(f"Evidence of the kind {evidence.tee} describes no machine.")
-    return describe(evidence.report)
+    if evidence.tee == SEV_SNP:
+        return _describe_snp(evidence.report, product)
+    if evidence.tee == TDX:
+        return _describe_tdx(evidence.report)
+    raise EnclaveError(f"Evidence of the kind {evidence.tee} describes no machine.")
 
 
-def _describe_snp(data: bytes) -> OwnReport:
+def _describe_snp(data: bytes, product: str | None) -> OwnReport:
     report = SnpReport.parse(data)
-    family, model = report.cpu or _cpu_of_this_machine()
+    if report.cpu or product is None:
+        product = _product_of(*report.cpu or _cpu_of_this_machine())
+    reported, launch = (split_tcb(product, tcb) for tcb in (report.reported_tcb, report.launch_tcb))
+    # A policy binds both the launch and the present, so only the lower lets this very VM pass.
+    tcb = {part: min(level, launch[part]) for part, level in reported.items()}
+    mitigated, at_launch = report.mitigation_bits, report.launch_mitigation_bits or ()
+    machine = Machine(
+        tee=SEV_SNP,
+        product=product,
+        chip_id=report.chip_id.hex(),
+        tcb=tcb,
+        cpuid=report.cpuid,
+        mitigation_bits=mitigated and [bit for bit in mitigated if bit in at_launch],
+        platform_bits=report.platform_bits,
+    )
+    return OwnReport(machine, report.measurement.hex(), report.vmpl)
+
+
+def _product_of(family: int, model: int) -> str:
     product = product_of_cpu(family, model)
     if product is None:
         raise EnclaveError(
             f"CPU family {family:#x}, model {model:#x} is not an AMD Milan, Genoa or Turin."
         )
-    reported, launch = (split_tcb(product, tcb) for tcb in (report.reported_tcb, report.launch_tcb))
-    # A floor binds both, so only the lower of each part lets this very VM pass.
-    tcb = {part: min(level, launch[part]) for part, level in reported.items()}
-    machine = Machine(tee=SEV_SNP, product=product, chip_id=report.chip_id.hex(), tcb=tcb)
-    return OwnReport(machine, report.measurement.hex(), report.vmpl)
+    return product
 
 
 def _cpu_of_this_machine() -> tuple[int, int]:

@@ -141,6 +141,12 @@ def _explain(error: OSError) -> EnclaveError:
         )
     if error.errno in _FORBIDDEN:
         return EnclaveError(f"This user may not ask for a report at {_REPORTS}.", "Run as root.")
+    if error.errno == errno.ENOTTY:
+        return EnclaveError(
+            "The kernel's driver has wiped its key for attestation, as it does after a request "
+            "has timed out.",
+            "Restart the VM. It can get no more reports until then.",
+        )
     hint = "The host may be throttling requests or, for TDX, lack a quote generation service."
     return EnclaveError(
         f"The kernel gave no attestation report: {error.strerror}.",

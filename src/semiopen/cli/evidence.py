@@ -39,12 +39,16 @@ def evidence() -> None:
 )
 @click.option("--download", is_flag=True, help="Fetch what is missing from AMD or Intel.")
 @click.option("--license", metavar="FILE", help="Also apply this licence's hardware policy.")
+@click.option(
+    "--image", metavar="DIR", help="Also require this image's measurement, and explain a mismatch."
+)
 @json_option
 def verify(file: str, as_json: bool, **options: Any) -> None:
     """Check the SEV-SNP report or TDX quote in FILE.
 
-    FILE holds the raw bytes. A report needs --cert and --chain, and a quote needs --collateral,
-    unless --download fetches them. The measurement and chip are checked only with --license.
+    FILE holds the raw bytes, or is an enclave's request.json. A report needs --cert and --chain,
+    and a quote needs --collateral, unless the request brings them or --download fetches them. The
+    chip and firmware are checked only with --license, and the measurement with that or --image.
     The command exits with 1 unless the evidence passes.
     """
     appraisal = semiopen.verify_evidence(file, **options)
@@ -62,7 +66,8 @@ def collect(output: str | None) -> None:
     """Describe this VM, so that a vendor can tie a licence to it.
 
     Run the command as root in an SEV-SNP or TDX guest. It writes the TEE kind, chip id and firmware
-    levels (the TCB), which the vendor gives to `license issue --machine`.
+    levels (the TCB), which the vendor gives to `license issue --machine`. For an image with no
+    login, run `enclave probe` on the host instead.
     """
     document = semiopen.collect_evidence().to_bytes(indent=2)
     if output is None:
@@ -87,15 +92,22 @@ def _print(appraisal: "Appraisal") -> None:
     def levels(tcb: dict[str, int] | None) -> str | None:
         return ",".join(f"{part}={level}" for part, level in tcb.items()) if tcb else None
 
+    def mask(bits: list[int] | None) -> str | None:
+        return None if bits is None else hex(sum(1 << bit for bit in bits))
+
     facts = {
         "Result": "ok" if appraisal.ok else "REFUSED",
         "TEE": appraisal.tee,
         "Product": appraisal.product,
+        "Variant": appraisal.variant,
         "Measurement": appraisal.measurement,
         "Report data": appraisal.report_data,
         "Chip id": appraisal.chip_id,
         "Reported TCB": levels(appraisal.reported_tcb),
         "Launch TCB": levels(appraisal.launch_tcb),
+        "Mitigations": mask(appraisal.mitigation_bits),
+        "Launch mitigations": mask(appraisal.launch_mitigation_bits),
+        "Platform": mask(appraisal.platform_bits),
         "VMPL": appraisal.vmpl,
         "TCB status": appraisal.tdx_status,
         "Advisories": ", ".join(appraisal.advisories) or None,

@@ -45,6 +45,12 @@ def _show(state: "LicenseState", as_json: bool) -> None:
     if as_json:
         print_json(license_fields(state))
         return
+    policy = terms.hardware
+    hardware = policy and {
+        "Measurements": len(policy.measurements),
+        "Products": ", ".join(policy.tcb_floors) or "any",
+        "Chips": len(policy.chip_ids) or "any",
+    }
     print_facts(
         {
             "Licence": terms.license_id,
@@ -52,11 +58,25 @@ def _show(state: "LicenseState", as_json: bool) -> None:
             "Customer": terms.customer,
             "Package": f"{terms.name} {terms.version}",
             "TEE": ", ".join(terms.tees),
+            **(hardware or {}),
             "Expires": moment(terms.expires),
             "Tokens": f"{terms.tokens:,}",
             "Lease": f"{terms.lease_tokens:,} tokens, {terms.lease_seconds:,} seconds",
         }
     )
+
+
+_rtmr0 = click.option(
+    "--rtmr0",
+    metavar="HEX",
+    multiple=True,
+    help="For TDX, the image has this RTMR 0, which `enclave probe` printed on your own host.",
+)
+_allow_milan = click.option(
+    "--allow-milan",
+    is_flag=True,
+    help="Apply the strict policy with Milan, whose reports can reportedly be forged.",
+)
 
 
 @click.group()
@@ -75,7 +95,30 @@ def license() -> None:
 @click.option("--customer", help="This is your name for the customer, who can read it.")
 @click.option("--expires", help="End on a date such as 2030-12-31, or after a span: 90d.")
 @click.option("--tokens", help="Allow this many tokens in all, such as 500M.")
-@click.option("--tee", multiple=True, help="Permit this hardware: sev-snp, tdx or simulated.")
+@click.option(
+    "--image",
+    metavar="DIR",
+    multiple=True,
+    help="Permit this image, which you built with `enclave image`.",
+)
+@click.option(
+    "--tee",
+    multiple=True,
+    help="Permit this hardware: sev-snp, tdx or simulated.  [default with --image: that of the "
+    "machines, or else sev-snp, and tdx too with --rtmr0]",
+)
+@_rtmr0
+@click.option(
+    "--strict/--no-strict",
+    default=None,
+    help="Require current firmware, and leave Milan out.  [default: strict with --image]",
+)
+@_allow_milan
+@click.option(
+    "--forbid-smt/--allow-smt",
+    default=None,
+    help="Require an SEV-SNP host to run one thread on each core.  [default: allow]",
+)
 @click.option(
     "--broker", metavar="URL", help="Enclaves ask for leases here. With none, they ask by file."
 )
@@ -96,21 +139,21 @@ def license() -> None:
     "--measurement",
     "measurements",
     multiple=True,
-    help="Permit your image with this digest, in hex.",
+    help="Permit another image of yours, with this digest in hex.",
 )
 @click.option("--chip-id", "chip_ids", multiple=True, help="Permit this chip.  [default: any]")
 @click.option(
     "--tcb-floor",
     "tcb_floors",
     multiple=True,
-    help="Require this firmware or later, such as Milan:snp=24,microcode=219.",
+    help="Require this firmware or later, such as Genoa:snp=28.",
 )
 @click.option(
     "--machine",
     "machines",
     metavar="FILE",
     multiple=True,
-    help="Permit the machine in this file from `evidence collect`.",
+    help="Permit the machine in this machine file, request, report or quote.",
 )
 @click.option("--vmpl", type=int, help="Require this SEV-SNP privilege level.  [default: 0]")
 @click.option(
@@ -126,7 +169,7 @@ def license() -> None:
 def issue(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
     """Write a licence for PACKAGE: a package's folder, its id or a seal's id.
 
-    It needs --customer, --expires, --tokens and --tee, or else --like.
+    It needs --customer, --expires, --tokens, and --image or --tee; or else --like.
     """
     _show(semiopen.Licensing(passphrase_file=passphrase_file).issue(**given), as_json)
     if given["like"]:
@@ -140,13 +183,27 @@ def issue(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
 @click.option("--add-tokens", help="Add this many to the allowance, such as 100M.")
 @click.option("--add-seal", metavar="PACKAGE", help="Also cover this rekeyed package.")
 @click.option("--nonces", type=int, default=0, help="Allow this many more requests by file.")
+@click.option(
+    "--image",
+    metavar="DIR",
+    multiple=True,
+    help="Permit this image in place of all those that the licence lists.",
+)
+@_rtmr0
+@click.option("--strict", is_flag=True, help="Raise the firmware's floors to the strict policy's.")
+@_allow_milan
 @click.option("-o", "--output", metavar="FILE", help="Also write a fresh file for the customer.")
 @options.passphrase_file
 @json_option
 def renew(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
-    """Extend or top up a licence. Running enclaves learn of it at their next renewal."""
+    """Extend a licence, top it up, or move it to a new image.
+
+    Running enclaves learn of it at their next renewal.
+    """
     state = semiopen.Licensing(passphrase_file=passphrase_file).renew(**given)
     _show(state, as_json)
+    if given["image"] and given["output"] is None:
+        note("The customer's own checks still go by the old image. -o writes them a fresh file.")
     if state.moved_at is not None:
         note("Its ledger is a broker's: run `semiopen keys export` here, and `keys import` there.")
 

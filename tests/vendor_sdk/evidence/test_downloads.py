@@ -181,12 +181,12 @@ def serve_collateral(service, real):
         return f'{{"{member}":{parts[key]},"signature":"{parts[key + "_signature"]}"}}'.encode()
 
     service.pages = {
-        f"/tdx/certification/v4/tcb?fmspc={real.expected['fmspc']}": (
+        f"/tdx/certification/v4/tcb?fmspc={real.expected['fmspc']}&update=early": (
             200,
             chain("TCB-Info-Issuer-Chain", "tcb_info"),
             signed("tcbInfo", "tcb_info"),
         ),
-        "/tdx/certification/v4/qe/identity": (
+        "/tdx/certification/v4/qe/identity?update=early": (
             200,
             chain("SGX-Enclave-Identity-Issuer-Chain", "qe_identity"),
             signed("enclaveIdentity", "qe_identity"),

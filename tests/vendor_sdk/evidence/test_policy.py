@@ -187,7 +187,7 @@ def test_the_floor_admits_every_machine(machine_file):
 
 
 def test_a_machine_file_cannot_lower_the_vendors_floor(machine_file):
-    with pytest.warns(SemiOpenWarning, match="below the TCB floor in snp"):
+    with pytest.warns(SemiOpenWarning, match="will be refused.*snp=24, below the floor of 27"):
         policy = snp_policy(machines=[machine_file()], tcb_floors=["Milan:snp=27,tee=0"])
     assert policy.tcb_floors == {"Milan": TCB | {"snp": 27}}
 
@@ -200,7 +200,7 @@ def test_a_machine_file_cannot_lower_the_vendors_floor(machine_file):
         ({"chip_id": "ab" * 16}, "128 digits"),
         ({"product": "TDX"}, "not a known sev-snp product"),
         ({"tcb": {}}, "must hold.*unedited"),
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
     ],
 )
 def test_a_bad_machine_file_is_refused(machine_file, changes, cause):

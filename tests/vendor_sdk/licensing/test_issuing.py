@@ -157,7 +157,7 @@ def test_an_export_can_have_a_passphrase_and_cannot_return_to_its_own_home(site)
 
 
 def test_a_hardware_licence_with_no_enclave_says_how_to_start_one(site):
-    with pytest.warns(semiopen.SemiOpenWarning, match="--tcb-floor Milan:snp=24 and Genoa"):
+    with pytest.warns(semiopen.SemiOpenWarning, match="The licence admits"):
         _, path = site.issue(tee="sev-snp", measurements=[IMAGE])
     with pytest.raises(semiopen.LicenseError, match="semiopen enclave serve"):
         site.load(license=path)

@@ -13,7 +13,6 @@ from semiopen.vendor_sdk.evidence.snp.report_checks import appraise_report, endo
 from semiopen.vendor_sdk.evidence.tee_kind import EvidenceFiles, Supplies, TeeKind, read_named
 
 _TURIN_ID_DIGITS = 16  # As AMD's certificates give it. Reports pad it with zeros.
-_MICROCODE_FIX = {"Milan": 24, "Genoa": 23}
 
 
 class SevSnp(TeeKind):
@@ -31,7 +30,7 @@ class SevSnp(TeeKind):
         return len(data) == REPORT_BYTES
 
     def appraise_file(
-        self, data: bytes, files: EvidenceFiles, supplies: Supplies | None, now: int
+        self, evidence: Evidence, files: EvidenceFiles, supplies: Supplies | None, now: int
     ) -> Appraisal:
         if files.collateral is not None:
             raise SemiOpenError(
@@ -46,13 +45,15 @@ class SevSnp(TeeKind):
         crl = files.crl
         crls = [] if crl is None else [load_revocation_list(read_named(crl), str(crl))]
         try:
-            report = SnpReport.parse(data)
+            report = SnpReport.parse(evidence.report)
         except FormatError as error:
             return Appraisal(SEV_SNP, failures=[error.message])
+        offered, notes = host_certificates(evidence.certificates)
+        certificates += offered
         if supplies is None:
             endorsement = endorse(report, certificates, crls, now)
         else:
-            endorsement = gather_and_endorse(report, certificates, crls, supplies, now)
+            endorsement = gather_and_endorse(report, certificates, crls, supplies, now, notes)
         authority = endorsement.authority
         if authority is not None and not all(map(authority.is_subject_to, crls)):
             failures = [*endorsement.failures, f"{crl} is not the list of {authority.root.name}."]
@@ -60,20 +61,12 @@ class SevSnp(TeeKind):
         return appraise_report(report, endorsement)
 
     def policy_failures(self, appraisal: Appraisal, policy: HardwarePolicy) -> list[str]:
-        return policy.vmpl_failures(appraisal.vmpl)
-
-    def cautions(self, policy: HardwarePolicy) -> list[str]:
-        floors = policy.tcb_floors
-        exposed = [
-            f"{product}:snp={level}"
-            for product, level in _MICROCODE_FIX.items()
-            if (not floors or product in floors) and floors.get(product, {}).get("snp", 0) < level
+        vectors = {"current": appraisal.mitigation_bits, "launch": appraisal.launch_mitigation_bits}
+        return [
+            *policy.vmpl_failures(appraisal.vmpl),
+            *policy.mitigation_failures(appraisal.product, vectors),
+            *policy.platform_failures(appraisal.product, appraisal.platform_bits),
         ]
-        caution = (
-            "The licence admits firmware on which the host can load its own microcode "
-            f"(AMD-SB-3019). Give --tcb-floor {' and '.join(exposed)}, or AMD's latest advice."
-        )
-        return [caution] if exposed else []
 
     def parse_chip_id(self, digits: str) -> str | None:
         if len(digits) == _TURIN_ID_DIGITS:

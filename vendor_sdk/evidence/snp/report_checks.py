@@ -72,6 +72,10 @@ def appraise_report(report: SnpReport, endorsement: Endorsement) -> Appraisal:
         launch_tcb=split_tcb(product, report.launch_tcb) if product else None,
         vmpl=report.vmpl,
         failures=failures,
+        variant=report.cpuid,
+        mitigation_bits=report.mitigation_bits,
+        launch_mitigation_bits=report.launch_mitigation_bits,
+        platform_bits=report.platform_bits,
     )
 
 

@@ -11,11 +11,12 @@ from semiopen.vendor_sdk.evidence.downloader import Download, Downloader
 def download_collateral(downloader: Downloader, fmspc: str, ca: str) -> bytes:
     """In dcap-qvl's JSON layout. Its own client would heed neither a 429 nor our limits."""
     services, deadline = downloader.services, downloader.new_deadline()
+    # Without `update=early`, Intel's ratings may lag its advisories by up to a year.
     tcb, identity, pck_crl, root_crl = (
         downloader.get(url, deadline)
         for url in (
-            f"{services.intel}/tdx/certification/v4/tcb?fmspc={fmspc}",
-            f"{services.intel}/tdx/certification/v4/qe/identity",
+            f"{services.intel}/tdx/certification/v4/tcb?fmspc={fmspc}&update=early",
+            f"{services.intel}/tdx/certification/v4/qe/identity?update=early",
             f"{services.intel}/sgx/certification/v4/pckcrl?ca={ca}&encoding=der",
             services.intel_root_crl,
         )

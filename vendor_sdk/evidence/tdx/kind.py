@@ -29,14 +29,14 @@ class Tdx(TeeKind):
         return data[4:8] == _TEE_TYPE or data[12:28] == _INTEL_VENDOR_ID
 
     def appraise_file(
-        self, data: bytes, files: EvidenceFiles, supplies: Supplies | None, now: int
+        self, evidence: Evidence, files: EvidenceFiles, supplies: Supplies | None, now: int
     ) -> Appraisal:
         if (files.cert, files.chain, files.crl) != (None, None, None):
             raise SemiOpenError(
                 f"{files.evidence} is a TDX quote, which takes collateral, not certificates."
             )
         try:
-            quote = QuoteChecker(data)
+            quote = QuoteChecker(evidence.report)
         except FormatError as error:
             return Appraisal(TDX, failures=[error.message])
         if files.collateral is not None:
@@ -49,7 +49,10 @@ class Tdx(TeeKind):
         if appraisal.tdx_status in policy.tdx_statuses:
             return []
         status, permitted = appraisal.tdx_status or "unknown", ", ".join(policy.tdx_statuses)
-        return [f"The TDX TCB status is {status}; permitted: {permitted or 'none'}."]
+        failure = f"The TDX TCB status is {status}; permitted: {permitted or 'none'}."
+        if status.startswith("TDRelaunchAdvised"):
+            failure += " The TDX module was updated after this VM started, so start the VM again."
+        return [failure]
 
     def baseline_failures(self, appraisal: Appraisal) -> list[str]:
         # A quote that has no status did not verify, and its appraisal already says why.

@@ -65,6 +65,7 @@ class QuoteChecker:
             launch_tcb=quote.tcb,
             rtmrs=[register.hex() for register in quote.rtmrs],
             failures=failures,
+            variant=str(quote.tcb["major"]),
         )
 
 
