@@ -1,9 +1,10 @@
 """Reading a build of OVMF, the firmware."""
 
 import lzma
-import struct
+import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from sevsnpmeasure.ovmf import OVMF
@@ -29,18 +30,23 @@ def read_ovmf(path: Path) -> Any:
     raise FormatError(f"{path} is not a whole build of OVMF.", "Fetch the firmware again.")
 
 
-def unpacked_drivers(data: bytes) -> bytes:
-    """The firmware's compressed part, which holds nearly all of its code. Empty if it has none."""
-    at = data.find(_LZMA_SECTION, 4)
-    while at >= 0:
-        try:
-            # The GUID follows the section's 4-byte header, and the data's offset follows the GUID.
-            start = at - 4 + struct.unpack_from("<H", data, at + 16)[0]
-            unpacker = lzma.LZMADecompressor(lzma.FORMAT_ALONE, memlimit=_MAX_UNPACKED_BYTES)
-            drivers = unpacker.decompress(data[start:], _MAX_UNPACKED_BYTES)
+class Drivers(NamedTuple):
+    """The firmware's compressed part, which holds nearly all of its code."""
+
+    place: slice  # Where the compressed bytes lie in the file.
+    code: bytes
+
+
+def unpack_drivers(data: bytes) -> Drivers | None:
+    for found in re.finditer(re.escape(_LZMA_SECTION), data):
+        # A section starts with its size, its type, this GUID and the offset of its content.
+        section = found.start() - 4
+        size = int.from_bytes(data[section : section + 3], "little")
+        offset = int.from_bytes(data[found.end() : found.end() + 2], "little")
+        place = slice(section + offset, section + size)
+        unpacker = lzma.LZMADecompressor(lzma.FORMAT_ALONE, memlimit=_MAX_UNPACKED_BYTES)
+        with suppress(lzma.LZMAError):  # The code that unpacks the section holds the GUID too.
+            code = unpacker.decompress(data[place], _MAX_UNPACKED_BYTES)
             if unpacker.eof:
-                return drivers
-        except (lzma.LZMAError, struct.error):
-            pass  # The code that unpacks the section holds the same GUID.
-        at = data.find(_LZMA_SECTION, at + 1)
-    return b""
+                return Drivers(place, code)
+    return None

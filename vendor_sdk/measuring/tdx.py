@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from semiopen.formats.errors import FormatError
-from semiopen.vendor_sdk.measuring.ovmf import PAGE_BYTES, read_ovmf, unpacked_drivers
+from semiopen.vendor_sdk.measuring.ovmf import PAGE_BYTES, read_ovmf, unpack_drivers
 
 INITRD_FIRST = "initrd=initrd {}"
 INITRD_LAST = "{} initrd=initrd"
@@ -76,11 +76,10 @@ class TdxFirmware:
 
     def cmdline_form(self) -> str:
         """Where it adds `initrd=initrd`. Its code holds those words, with the space on one side."""
-        drivers = unpacked_drivers(self.data)
+        drivers = unpack_drivers(self.data)
+        code = drivers.code if drivers else b""
         forms = [
-            form
-            for form in (INITRD_FIRST, INITRD_LAST)
-            if form.format("").encode() + b"\0" in drivers
+            form for form in (INITRD_FIRST, INITRD_LAST) if form.format("").encode() + b"\0" in code
         ]
         if len(forms) != 1:
             raise FormatError(
@@ -88,7 +87,7 @@ class TdxFirmware:
                 "so RTMR 2 cannot be predicted.",
                 _OTHER_FIRMWARE,
             )
-        if b"etc/boot/" not in drivers:
+        if b"etc/boot/" not in code:
             raise FormatError(
                 f"{self.path} boots a kernel that QEMU has rewritten for the VM's memory, "
                 "so RTMR 1 cannot be predicted.",
