@@ -1,19 +1,60 @@
-"""The rule for SEV-SNP's firmware: it must refuse whatever the measured hashes do not name."""
+"""The rule for SEV-SNP's firmware: it may run nothing but what the measured hashes name.
 
+The hardware measures only the firmware and a table of hashes. Some firmware has a place for the
+table and ignores it, and some checks the kernel and then runs other programs of the host's.
+"""
+
+import tempfile
 from pathlib import Path
 
-from semiopen.formats.errors import IntegrityError
+from semiopen.formats.errors import EnclaveError, IntegrityError
 from semiopen.formats.files import sha256_file
 from semiopen.formats.image.description import SNP_FIRMWARE_FILE
+from semiopen.runtime.launcher.qemu import Qemu
+from semiopen.vendor_sdk.measuring.emulation import Outcome, emulate
+from semiopen.vendor_sdk.measuring.snp import SnpFirmware
+from semiopen.vendor_sdk.measuring.trial import Boot, boots
 
+# The SHA-256 of each firmware that has been seen to pass the trial. These are the files as
+# `restriction.restrict` leaves them: as Debian ships them, they fail.
 KNOWN = {
-    "3e4fd0b3fe3b2dbe481c3d9e99418a034174f26cbe1f55aa212b0f18c12d2d6f": "ovmf-amdsev 2026.08+ds-2",
+    "893bb01e2def6e91065ce27650796dd89eb613d5f6089797d2345ea829fd843b": "ovmf-amdsev 2026.08+ds-2",
+    # As shipped, and accepted only until the builder restricts it.
+    "3e4fd0b3fe3b2dbe481c3d9e99418a034174f26cbe1f55aa212b0f18c12d2d6f": "unrestricted",
 }
+
+_USE_KNOWN = (
+    "Build from inputs with a known firmware, which the build then restricts: "
+    f"{', '.join(KNOWN.values())}."
+)
 
 
 def require_enforcing(folder: Path) -> None:
-    if sha256_file(folder / SNP_FIRMWARE_FILE) not in KNOWN:
+    """Raises unless the folder's firmware for SEV-SNP is a known one, or passes the trial."""
+    SnpFirmware.read_with_table(folder / SNP_FIRMWARE_FILE)
+    if sha256_file(folder / SNP_FIRMWARE_FILE) in KNOWN:
+        return
+    try:
+        qemu = Qemu.find()
+        with tempfile.TemporaryDirectory(prefix="semiopen-trial-") as scratch:
+            for boot in boots(qemu, folder, Path(scratch)):
+                with emulate(qemu, boot.options) as vm:
+                    _judge(boot, vm.outcome())
+    except EnclaveError as error:
         raise IntegrityError(
-            f"{folder / SNP_FIRMWARE_FILE} is not known to enforce the kernel's hashes.",
-            "Use OVMF's AmdSev build (ovmf-amdsev).",
+            f"The firmware for SEV-SNP is not a known one, and could not be tried. {error.message}",
+            f"The trial needs QEMU (on Debian or Ubuntu, qemu-system-x86). {_USE_KNOWN}",
+        ) from None
+
+
+def _judge(boot: Boot, outcome: Outcome) -> None:
+    if outcome is boot.expected:
+        return
+    if boot.expected is Outcome.KERNEL_STARTED:
+        fault = f"does not boot {boot.offer} under emulation"
+    else:
+        fault = (
+            f"ran code that was not measured when it was given {boot.offer}, "
+            "so its measurement would not show what runs in the VM"
         )
+    raise IntegrityError(f"The firmware for SEV-SNP {fault}.", _USE_KNOWN)
