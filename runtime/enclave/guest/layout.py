@@ -14,10 +14,13 @@ DEVICES = {"dev/console": (5, 1), "dev/urandom": (1, 9)}
 KERNEL_OPTIONS = (
     # The kernel reports a failed boot here. The init silences it before there is any secret.
     "console=ttyS0",
-    "quiet",
+    "loglevel=3",  # Above this, drivers complain that there is no ACPI.
     # The host writes the ACPI tables, and SEV-SNP does not measure them, so none of their
     # bytecode may run. `acpi=off` would leave only one vCPU.
     "initcall_blacklist=acpi_init",
+    # ACPI would have found the devices, so scan their bus. `noacpi` would also search the legacy
+    # ROM for a table of interrupts, and SEV-SNP does not validate that memory.
+    "pci=noearly,nommconf,lastbus=0",
     # A fault ends the VM.
     "oops=panic",
     "panic=-1",
@@ -31,7 +34,6 @@ KERNEL_OPTIONS = (
     "tsc=reliable",
     # Less code that reads what the host's devices say.
     "mce=off",
-    "pci=noearly,nommconf",
     "ia32_emulation=off",
     "ipv6.disable=1",
 )
