@@ -1,5 +1,6 @@
 """An image's files, laid out in a scratch folder so that its programs can be run."""
 
+import os
 import re
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -53,7 +54,9 @@ class Tree:
         stdout: int | IO[Any] = subprocess.PIPE,
     ) -> Iterator["subprocess.Popen[bytes]"]:
         """Run a program with the image's loader and libraries, and none of our environment."""
-        folders = ":".join(map(str, (self.root / recipe.LIBRARY_FOLDER, *libraries)))
+        # Relative, since the scratch folder's own name may hold a colon.
+        others = (os.path.relpath(folder, self.root) for folder in libraries)
+        folders = ":".join((recipe.LIBRARY_FOLDER, *others))
         loader = [self.root / recipe.LOADER, "--inhibit-cache", "--library-path", folders]
         try:
             process = subprocess.Popen(
