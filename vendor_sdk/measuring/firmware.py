@@ -18,7 +18,7 @@ from semiopen.vendor_sdk.measuring.trial import Boot, boots
 # The SHA-256 of each firmware that has been seen to pass the trial. These are the files as
 # `restriction.restrict` leaves them: as Debian ships them, they fail.
 KNOWN = {
-    "893bb01e2def6e91065ce27650796dd89eb613d5f6089797d2345ea829fd843b": "ovmf-amdsev 2026.08+ds-2",
+    "c0754747928478b293c727443472026430a11e2205432cf7f0055945531db95b": "ovmf-amdsev 2026.08+ds-2",
     # As shipped, and accepted only until the builder restricts it.
     "3e4fd0b3fe3b2dbe481c3d9e99418a034174f26cbe1f55aa212b0f18c12d2d6f": "unrestricted",
 }

@@ -13,6 +13,7 @@ from semiopen.formats.errors import FormatError
 from semiopen.formats.files import read_given
 
 PAGE_BYTES = 4096
+TPM_DRIVER = "fdff263d-5f68-4591-87ba-b768f445a9af"  # Tcg2Dxe.
 
 _MAX_BYTES = 16 << 20  # x86 keeps no more room than this for firmware.
 _MAX_UNPACKED_BYTES = 128 << 20
@@ -35,6 +36,13 @@ class Drivers(NamedTuple):
 
     place: slice  # Where the compressed bytes lie in the file.
     code: bytes
+
+    def find(self, guid: str) -> slice | None:
+        """Where in `code` a driver lies, after its header. None if it is absent or deleted."""
+        # The GUID, two checksums, the type (a driver), attributes, the size and the state (valid).
+        header = re.escape(UUID(guid).bytes_le) + rb"..\x07.(...)\xf8"
+        found = re.search(header, self.code, re.DOTALL)
+        return found and slice(found.end(), found.start() + int.from_bytes(found[1], "little"))
 
 
 def unpack_drivers(data: bytes) -> Drivers | None:

@@ -1,15 +1,13 @@
-"""Cutting out of OVMF's AmdSev build the ways in which a host can run code that is not measured.
+"""Cutting out of OVMF the ways in which a host can run code that is not measured.
 
-That build checks the kernel, the initrd and the command line, and nothing else that it runs.
-The edit changes no instruction: it deletes whole drivers, and spoils two file names.
+Even the AmdSev build checks only the kernel, the initrd and the command line, and not the other
+things that it runs. The edit changes no instruction: it deletes drivers, and spoils file names.
 """
 
 import lzma
-import re
-from uuid import UUID
 
 from semiopen.formats.errors import FormatError
-from semiopen.vendor_sdk.measuring.ovmf import Drivers, unpack_drivers
+from semiopen.vendor_sdk.measuring.ovmf import TPM_DRIVER, Drivers, unpack_drivers
 
 _DELETED_DRIVERS = (
     # PciBusDxe runs a card's option ROM, and every disk and keyboard is reached through it.
@@ -17,6 +15,9 @@ _DELETED_DRIVERS = (
     "93b80004-9fb3-11d4-9a3a-0090273fc14d",
     # FvbServicesRuntimeDxe reads variables from the host's flash, and they can name a program.
     "733cbac2-b23f-4b92-bc8e-fb01ce5907b7",
+    # Offered a TPM, which the host would play, Linux measures into that and leaves TDX's RTMR 2
+    # empty. Any initrd could then fill the register with the digests of the true one.
+    TPM_DRIVER,
 )
 # The host may offer files of any name beside the kernel. The firmware runs the first of these
 # in the kernel's place, and the second if the kernel fails to start.
@@ -24,8 +25,7 @@ _SPOILED_NAMES = ("shim", "\\EFI\\BOOT\\BOOTX64.EFI")
 # The host's names are widened from bytes, so none can hold this character.
 _OUT_OF_REACH = "\N{EMPTY SET}"
 
-_FILE_HEADER_BYTES = 24
-_DELETED = 0xE8
+_DELETED = 0xE8  # A file's state, which is the last byte of its header and in no checksum.
 
 
 def restrict(firmware: bytes) -> bytes:
@@ -33,17 +33,14 @@ def restrict(firmware: bytes) -> bytes:
     drivers = unpack_drivers(firmware)
     if drivers is None:
         raise FormatError(
-            "The firmware for SEV-SNP is not a build of OVMF: it holds no compressed drivers.",
-            "Use OVMF's AmdSev build (ovmf-amdsev).",
+            "A firmware is not a whole build of OVMF: its drivers cannot be unpacked.",
+            "Fetch the firmware again.",
         )
     code = bytearray(drivers.code)
     for guid in _DELETED_DRIVERS:
-        # A file's header: its GUID, checksums, type (driver), attributes, size and state (valid).
-        header = re.escape(UUID(guid).bytes_le) + rb".\xaa\x07.(...)\xf8"
-        for found in re.finditer(header, drivers.code, re.DOTALL):
-            body_bytes = int.from_bytes(found[1], "little") - _FILE_HEADER_BYTES
-            code[found.end() - 1] = _DELETED
-            code[found.end() : found.end() + body_bytes] = bytes(body_bytes)
+        if body := drivers.find(guid):
+            code[body.start - 1] = _DELETED
+            code[body] = bytes(len(code[body]))
     for name in _SPOILED_NAMES:
         code = code.replace(_utf16(name), _utf16(name[:-1] + _OUT_OF_REACH))
     return firmware if code == drivers.code else _repacked(firmware, drivers, code)
@@ -61,7 +58,7 @@ def _repacked(firmware: bytes, drivers: Drivers, code: bytearray) -> bytes:
     start, stop = drivers.place.start, drivers.place.stop
     if len(packed) > stop - start:
         raise FormatError(
-            "The firmware for SEV-SNP has no room for its drivers once they are restricted.",
+            "A firmware has no room for its drivers once they are restricted.",
             "Use the inputs of an image that has been built before.",
         )
     return firmware[:start] + packed.ljust(stop - start, b"\0") + firmware[stop:]
