@@ -18,9 +18,9 @@ KERNEL_OPTIONS = (
     # The host writes the ACPI tables, and SEV-SNP does not measure them, so none of their
     # bytecode may run. `acpi=off` would leave only one vCPU.
     "initcall_blacklist=acpi_init",
-    # ACPI would have found the devices, so scan their bus. `noacpi` would also search the legacy
-    # ROM for a table of interrupts, and SEV-SNP does not validate that memory.
-    "pci=noearly,nommconf,lastbus=0",
+    # ACPI would have found the devices, so scan for them. `lastbus=0` would scan nothing, and
+    # `noacpi` would leave them without interrupts.
+    "pci=noearly,nommconf,lastbus=1",
     # A fault ends the VM.
     "oops=panic",
     "panic=-1",
