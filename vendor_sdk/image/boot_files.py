@@ -13,6 +13,7 @@ from semiopen.formats.image.description import (
 )
 from semiopen.runtime.enclave.guest import layout
 from semiopen.vendor_sdk.image import recipe
+from semiopen.vendor_sdk.image.firmware import restricted
 from semiopen.vendor_sdk.image.initrd.archive import write_initrd
 from semiopen.vendor_sdk.image.initrd.bytecode import add_bytecode
 from semiopen.vendor_sdk.image.initrd.checks import refuse_programs, require_imports
@@ -34,17 +35,16 @@ def write_boot_files(
 ) -> int:
     """Returns the bytes of the VM's memory that the initrd's files will take."""
     progress("Unpacking", 0, 1)
-    for name, package, member in (
-        (SNP_FIRMWARE_FILE, recipe.SNP_FIRMWARE, recipe.SNP_FIRMWARE_MEMBER),
-        (TDX_FIRMWARE_FILE, recipe.TDX_FIRMWARE, recipe.TDX_FIRMWARE_MEMBER),
-    ):
-        (folder / name).write_bytes(Members(inputs.debs[package]).at(member))
+    stock = {
+        SNP_FIRMWARE_FILE: Members(inputs.debs[recipe.SNP_FIRMWARE]).at(recipe.SNP_FIRMWARE_MEMBER),
+        TDX_FIRMWARE_FILE: Members(inputs.debs[recipe.TDX_FIRMWARE]).at(recipe.TDX_FIRMWARE_MEMBER),
+    }
     kernel = Members(inputs.debs[recipe.KERNEL])
     (folder / KERNEL_FILE).write_bytes(kernel.one(r"boot/vmlinuz-[^/]+", "kernel"))
     (folder / CMDLINE_FILE).write_bytes(" ".join(layout.KERNEL_OPTIONS).encode("ascii"))
 
-    with tempfile.TemporaryDirectory(prefix="semiopen-image-") as name:
-        scratch = Path(name).resolve()
+    with tempfile.TemporaryDirectory(prefix="semiopen-image-") as temporary:
+        scratch = Path(temporary).resolve()
         tree = Tree(scratch / "root")
         tree.add(own_files.items(), "semiopen")
         add_drivers(tree, kernel)
@@ -56,7 +56,10 @@ def write_boot_files(
         progress("Compressing", 0, 1)
         write_initrd(tree, inputs, folder / INITRD_FILE, scratch / "zstd")
         sizes = [(tree.root / name).stat().st_size for name in tree.names]
-        # Last, so that nothing that a module does as it is imported can reach the archive.
+        # Only now, so that nothing that a module does as it is imported can reach the archive.
         progress("Trying the image's Python", 0, 1)
         require_imports(tree, modules_to_import(own_files, engine), scratch / "home")
+        progress("Restricting the firmware", 0, 1)
+        for name, firmware in restricted(tree, stock, scratch / "firmware").items():
+            (folder / name).write_bytes(firmware)
     return sum(size + -size % _PAGE_BYTES for size in sizes)

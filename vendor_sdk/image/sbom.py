@@ -13,6 +13,7 @@ from semiopen.vendor_sdk.image.inputs.packages import Deb
 
 SBOM_FILE = "sbom.cdx.json"
 
+_EDITED = "The build cuts out the ways in which a host could run code that is not measured."
 _KINDS = {recipe.KERNEL: "operating-system", **dict.fromkeys(recipe.FIRMWARE, "firmware")}
 
 
@@ -49,6 +50,8 @@ def _debian(role: str, deb: Deb, lock: Lock) -> dict[str, Any]:
     purl += f"?arch={deb.architecture}&distro={release}&upstream={quote(deb.source)}"
     digest = lock.packages[deb.file_name]
     component = _component(_KINDS.get(role, "library"), deb.name, deb.version, purl, digest)
+    if role in recipe.FIRMWARE:
+        component["pedigree"] = {"notes": _EDITED}
     return component | {"scope": "excluded" if role in recipe.BUILD_TOOLS else "required"}
 
 

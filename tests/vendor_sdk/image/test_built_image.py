@@ -21,10 +21,12 @@ from semiopen.runtime.enclave.guest import layout
 from semiopen.vendor_sdk.image import recipe
 from semiopen.vendor_sdk.image.initrd.checks import require_imports
 from semiopen.vendor_sdk.image.initrd.tree import Tree
+from semiopen.vendor_sdk.measuring.ovmf import unpack_drivers
 from support.image_inputs import read_with_cpio, unpack_with_cpio
 
 pytestmark = pytest.mark.system
 
+OVMF = "usr/share/ovmf"
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}
 
 
@@ -119,7 +121,10 @@ def test_the_files_are_those_of_the_packages(image, image_home, unpacked, tmp_pa
     for name in ("usr/bin/python3.11", "usr/lib/x86_64-linux-gnu/libcrypto.so.3"):
         assert (unpacked / name).read_bytes() == (tmp_path / name).read_bytes()
     for ours, theirs in (("ovmf-snp.fd", "OVMF.amdsev.fd"), ("ovmf-tdx.fd", "OVMF.fd")):
-        assert (image / ours).read_bytes() == (tmp_path / "usr/share/ovmf" / theirs).read_bytes()
+        built, stock = (image / ours).read_bytes(), (tmp_path / OVMF / theirs).read_bytes()
+        packed = unpack_drivers(stock).place
+        assert built != stock
+        assert built == stock[: packed.start] + built[packed] + stock[packed.stop :]
     assert (image / "cmdline").read_text().split(" ") == list(layout.KERNEL_OPTIONS)
     assert (unpacked / "opt/app/root.pem").read_text() == semiopen.KeyStore(image_home).public_key()
 
