@@ -27,8 +27,17 @@ MIGRATION = 1 << 18
 DEBUG = 1 << 19
 NOT_BEFORE = 1_577_836_800  # 2020
 NOT_AFTER = 4_102_444_800  # 2100
+# By product, the arguments of `report` for a machine that the strict policy admits.
+CURRENT = {
+    product: {"tcb": tcb, "version": 5, "mitigations": 0b11, "platform_info": 0x24}
+    for product, tcb in {
+        "Milan": {"snp": 29, "microcode": 222},
+        "Genoa": {"snp": 28, "microcode": 86},
+        "Turin": {"snp": 5, "microcode": 81},
+    }.items()
+}
 
-_CPUS = {"Milan": (0x19, 0x01), "Genoa": (0x19, 0x11), "Turin": (0x1A, 0x02)}
+_CPUS = {"Milan": (0x19, 0x01, 1), "Genoa": (0x19, 0x11, 1), "Turin": (0x1A, 0x02, 1)}
 _LEVEL_OIDS = {"bootloader": 1, "tee": 2, "snp": 3, "microcode": 8, "fmc": 9}
 _GUIDS = {
     "vcek": "63da758d-e664-4564-adc5-f4b93be8accd",
@@ -112,19 +121,26 @@ class FakeAmd:
         launch_tcb=None,
         vmpl=0,
         version=3,
+        cpu=None,
+        platform_info=0,
+        mitigations=0,
+        launch_mitigations=None,
         patches=None,
     ):
         """`patches` maps offsets to bytes that go in last before signing."""
         chip_id = chip_id or self.chip_id
+        at_launch = mitigations if launch_mitigations is None else launch_mitigations
         fields = {
             0x000: struct.pack("<IIQ", version, 0, policy),
             0x030: struct.pack("<II", vmpl, 1),
+            0x040: struct.pack("<Q", platform_info),
             0x050: report_data,
             0x090: bytes.fromhex(measurement),
             0x180: self._pack(tcb),
-            0x188: bytes(_CPUS[self.product]) if version >= 3 else b"",
+            0x188: bytes(cpu or _CPUS[self.product]) if version >= 3 else b"",
             0x1A0: bytes.fromhex(chip_id),
             0x1F0: self._pack(tcb if launch_tcb is None else launch_tcb),
+            0x1F8: struct.pack("<QQ", at_launch, mitigations),
         }
         body = bytearray(0x2A0)
         for offset, value in (fields | (patches or {})).items():

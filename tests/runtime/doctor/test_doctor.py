@@ -12,7 +12,7 @@ from semiopen.formats.signing import SigningKey
 from semiopen.formats.wire.connection_file import read_connection_file
 from semiopen.runtime.client import connection
 from semiopen.runtime.enclave.attestation import tsm
-from support.fake_amd import CHIP_ID, FakeAmd
+from support.fake_amd import CHIP_ID, CURRENT, FakeAmd
 from support.fake_tsm import FakeTsm
 from support.processes import cli, cli_json
 from support.requests import Asker
@@ -178,3 +178,14 @@ def test_this_machine_is_held_to_a_hardware_licence(site, monkeypatch, tmp_path)
         assert expected in problems(license=license)
     monkeypatch.setattr(tsm, "KERNEL_FILES", FakeTsm(amd, **good))
     assert problems(license=license) == ""
+
+    _, license = site.issue(tee="sev-snp", broker=None, measurements=[IMAGE], strict=True)
+    assert "on Milan, and the licence permits only Genoa, Turin" in problems(license=license)
+    genoa, good = FakeAmd("Genoa"), CURRENT["Genoa"] | {"measurement": IMAGE}
+    for fields, expected in (
+        ({}, ""),
+        ({"launch_mitigations": 1}, "tee: The machine's mitigation vector lacks bit 1."),
+        ({"platform_info": 1}, "tee: The report's platform_info lacks bit 5."),
+    ):
+        monkeypatch.setattr(tsm, "KERNEL_FILES", FakeTsm(genoa, **good | fields))
+        assert problems(license=license) == expected

@@ -52,6 +52,7 @@ def test_passing_faults_and_races_are_retried(amd):
     [
         ({"races": 4}, "Another process"),
         ({"errors": [errno.EIO] * 4}, "quote generation service"),
+        ({"errors": [errno.ETIMEDOUT, errno.ENOTTY]}, "timed out. Restart the VM"),
         ({"errors": [errno.EFBIG]}, "too large"),
         ({"errors": [errno.EACCES]}, "Run as root"),
         ({"fields": {"patches": {0x50: bytes(64)}}}, "does not hold the data"),

@@ -8,6 +8,7 @@ from semiopen.formats.licensing.license import LicenseFile, Terms
 from semiopen.formats.signing import SigningKey
 from semiopen.formats.tee.hardware_policy import HardwarePolicy, Machine
 from support.fake_tsm import FakeTsm
+from support.paths import TESTS
 
 
 def run(*arguments):
@@ -82,6 +83,7 @@ def test_a_wrong_file_is_named(sample, tmp_path):
     report, quote = sample("snp/milan-v2").file, sample("tdx/v4-uptodate").file
     (tmp_path / "hex").write_text(report.read_bytes().hex())
     for arguments, cause in [
+        ([TESTS / "vectors/policy-v2/machine.json"], "machine file holds no evidence"),
         ([tmp_path / "hex"], "not hex or base64"),
         ([tmp_path / "absent"], "absent cannot be read"),
         ([report, "--cert", report], "not a certificate"),

@@ -10,6 +10,7 @@ from semiopen.formats.licensing.key_release import Evidence
 from semiopen.formats.tee.hardware_policy import HardwarePolicy
 from semiopen.vendor_sdk.evidence.from_file import verify_evidence
 from semiopen.vendor_sdk.evidence.policy import policy_failures
+from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions, build_policy
 from semiopen.vendor_sdk.evidence.tdx import quote_checks
 
 GENUINE = ["snp/milan-v2", "snp/milan-v3-vlek", "snp/genoa-v3", "snp/turin-v5"]
@@ -150,12 +151,21 @@ def test_a_tdx_policy_pins_each_register(sample, register):
     registers = appraisal.measurement.split(":")
     registers[register] = "0" * 96
     near_misses = [":".join(registers), real.expected["mr_td"]]
-    assert policy_failures(appraisal, HardwarePolicy(measurements=near_misses)).measurement
+    (failure,) = policy_failures(appraisal, HardwarePolicy(measurements=near_misses)).measurement
+    assert ("Only its RTMR 0 differs" in failure) == (register == 1)
     exact = HardwarePolicy(measurements=[appraisal.measurement], chip_ids=[real.expected["ppid"]])
     assert verify_evidence(real.file, **real.options, policy=exact).ok
 
 
-@pytest.mark.parametrize(("status", "can_be_permitted"), [("OutOfDate", True), ("Revoked", False)])
+@pytest.mark.parametrize(
+    ("status", "can_be_permitted"),
+    [
+        ("OutOfDate", True),
+        ("TDRelaunchAdvised", True),
+        ("TDRelaunchAdvisedConfigurationNeeded", True),
+        ("Revoked", False),
+    ],
+)
 def test_a_weak_tdx_status_is_refused(sample, monkeypatch, status, can_be_permitted):
     class Verified:  # No public quote has such a status, so the library's verdict is replaced.
         ppid, advisory_ids = bytes(range(16)), ("INTEL-SA-00837",)
@@ -165,7 +175,10 @@ def test_a_weak_tdx_status_is_refused(sample, monkeypatch, status, can_be_permit
     real = sample("tdx/v4-uptodate")
     appraisal = verify_evidence(real.file, **real.options)
     assert f"status is {status}" in appraisal.failures[-1]
-    lenient = HardwarePolicy(measurements=[appraisal.measurement], tdx_statuses=[status])
+    assert ("start the VM again" in appraisal.failures[-1]) == ("Relaunch" in status)
+    terms = {"measurements": [appraisal.measurement], "tdx_statuses": [status]}
+    typed = can_be_permitted and build_policy(["tdx"], HardwareOptions(**terms))
+    lenient = typed or HardwarePolicy(**terms)
     assert verify_evidence(real.file, **real.options, policy=lenient).ok == can_be_permitted
 
 
