@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import secrets
 import signal
 import threading
@@ -90,7 +91,11 @@ def _serve(link: HostLink) -> None:
 
     def on_ready() -> None:
         (_FOLDER / SHARD_FILE).unlink()
-        _log.info("It has %d MiB for caches, and as much for a call.", limits.cache_bytes >> 20)
+        _log.info(
+            "It has %d vCPUs, %d MiB for caches, and as much for a call.",
+            len(os.sched_getaffinity(0)),
+            limits.cache_bytes >> 20,
+        )
         link.send(GuestMessage(kind="ready"))
 
     with contextlib.ExitStack() as stack:
