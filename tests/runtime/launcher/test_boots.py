@@ -123,6 +123,7 @@ def test_it_serves_across_an_air_gap_on_the_other_firmware(site, stock, tmp_path
     await_file(server, exchange / "request.json")
     (exchange / "answer.json").write_text("the wrong file")
     server.await_log("answer is not valid JSON")
+    await_file(server, exchange / "request.json")
     cli("grant", exchange / "request.json", "-o", tmp_path / "answer", home=site.broker_home)
     (tmp_path / "answer").rename(exchange / "answer.json")
     await_file(server, server.file)
