@@ -85,6 +85,7 @@ nav:
       - vendor/keys.md
       - vendor/licensing.md
       - vendor/broker.md
+      - vendor/image.md
       - vendor/bundle.md
       - vendor/versions.md
   - For customers:
@@ -92,6 +93,7 @@ nav:
       - customer/verify.md
       - customer/hub.md
       - customer/enclave.md
+      - customer/launch.md
       - customer/vllm.md
       - customer/serving.md
       - customer/fine-tuning.md
@@ -114,6 +116,8 @@ nav:
       - spec/protocol.md
       - spec/formats.md
       - spec/attestation.md
+      - spec/measurements.md
+      - spec/guest.md
   - Results:
       - results/speed.md
       - results/scale.md
