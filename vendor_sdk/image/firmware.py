@@ -4,6 +4,7 @@ The edit ends by compressing the firmware's drivers again, and another liblzma t
 could give other bytes.
 """
 
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +13,6 @@ import sevsnpmeasure
 
 import semiopen
 from semiopen.runtime.enclave.guest import layout
-from semiopen.vendor_sdk.image import recipe
 from semiopen.vendor_sdk.image.initrd.tree import Tree, finish
 from semiopen.vendor_sdk.image.own_code import in_image
 from semiopen.vendor_sdk.measuring.restriction import restrict
@@ -37,7 +37,7 @@ except SemiOpenError as error:
 
 def restricted(tree: Tree, stock: Mapping[str, bytes], scratch: Path) -> dict[str, bytes]:
     borrowed = [Path(semiopen.__file__).parent, Path(next(iter(sevsnpmeasure.__path__))).parent]
-    command = [tree.root / recipe.PYTHON, "-IB", "-c", _SCRIPT, *map(Path.absolute, borrowed)]
+    command = [tree.python, "-IB", "-c", _SCRIPT, *map(os.path.abspath, borrowed)]
     scratch.mkdir()
     with ExitStack() as stack:
         processes = {}

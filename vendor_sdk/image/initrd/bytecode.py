@@ -36,7 +36,7 @@ def add_bytecode(tree: Tree, scratch: Path) -> None:
     sources = [name for name in tree.names if name.endswith(".py")]
     targets = {source: scratch / f"{number}.pyc" for number, source in enumerate(sources)}
     scratch.mkdir()
-    command = [tree.root / recipe.PYTHON, "-B", "-P", "-S", "-W", "ignore", "-c", _SCRIPT]
+    command = [tree.python, "-B", "-P", "-S", "-W", "ignore", "-c", _SCRIPT]
     with ExitStack() as stack:
         processes = []
         for share in range(_PROCESSES):

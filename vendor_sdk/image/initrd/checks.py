@@ -41,7 +41,7 @@ def refuse_programs(tree: Tree) -> None:
 def require_imports(tree: Tree, modules: Iterable[str], scratch: Path) -> None:
     """Import these and the standard extensions, with nothing but the image's own files."""
     folders = [tree.root / in_image(layout.APP), tree.root / recipe.STANDARD_FOLDER / "lib-dynload"]
-    command = [tree.root / recipe.PYTHON, "-IB", "-c", _SCRIPT, *folders, *modules]
+    command = [tree.python, "-IB", "-c", _SCRIPT, *map(str, folders), *modules]
     scratch.mkdir()
     environment = {"HF_HUB_OFFLINE": "1", "HOME": str(scratch), "TMPDIR": str(scratch)}
     with tree.running(command, environment=environment) as process:

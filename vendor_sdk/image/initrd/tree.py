@@ -25,6 +25,10 @@ class Tree:
     def names(self) -> list[str]:
         return sorted(self._origins)
 
+    @property
+    def python(self) -> str:
+        return str(self.root / recipe.PYTHON)
+
     def origin(self, name: str) -> str:
         return self._origins[name]
 
@@ -57,7 +61,7 @@ class Tree:
         # Relative, since the scratch folder's own name may hold a colon.
         others = (os.path.relpath(folder, self.root) for folder in libraries)
         folders = ":".join((recipe.LIBRARY_FOLDER, *others))
-        loader = [self.root / recipe.LOADER, "--inhibit-cache", "--library-path", folders]
+        loader = [str(self.root / recipe.LOADER), "--inhibit-cache", "--library-path", folders]
         try:
             process = subprocess.Popen(
                 [*loader, *command],
