@@ -120,6 +120,17 @@ def rotary_depends_on_length(config: PreTrainedConfig) -> bool:
     return "dynamic" in rotary or "longrope" in rotary
 
 
+def unscaled_length(config: Any) -> int | None:
+    """Up to so many tokens, such scaling is the same for all. None if it always is."""
+    if not rotary_depends_on_length(config):
+        return None
+    rotary, context = config.rope_parameters, int(config.max_position_embeddings)
+    kinds = [rotary] if "rope_type" in rotary else filter(None, rotary.values())  # Or by layer.
+    return min(
+        context, *(kind.get("original_max_position_embeddings") or context for kind in kinds)
+    )
+
+
 def make_rotary_stateless(owner: nn.Module) -> None:
     """Dynamic rotary scaling remembers the longest call so far, which would let one client's
     calls change another's results. Have each call start as on a freshly loaded model.

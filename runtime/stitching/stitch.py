@@ -13,23 +13,23 @@ from torch.utils.hooks import RemovableHandle
 from transformers.cache_utils import Cache
 
 from semiopen.formats.errors import SealedError
-from semiopen.formats.wire.frames import DTYPE_BYTES, MAX_LENGTH, Dtype, Ints, Tokens
+from semiopen.formats.wire.frames import MAX_LENGTH, Tokens
 from semiopen.runtime.architecture.slots import bottom_slots
 from semiopen.runtime.architecture.stack import (
     find_stack,
     layer_input,
     make_rotary_stateless,
     rotary_depends_on_length,
+    unscaled_length,
 )
 from semiopen.runtime.client.calls import Boundary, EnclaveClient
 from semiopen.runtime.client.sequences.boundary import ReusingBoundary
-from semiopen.runtime.compat.torch import is_being_traced
 from semiopen.runtime.compat.transformers import attention_implementation
 from semiopen.runtime.guards.config_watch import ConfigWatch
 from semiopen.runtime.guards.hooks import intercept, same_values
-from semiopen.runtime.guards.media import refuse_media
 from semiopen.runtime.guards.stem import Stem, is_at_hand
 from semiopen.runtime.output_cache.cache import OutputCache
+from semiopen.runtime.stitching.crossing import as_ints, refuse_what_cannot_cross, wire_dtype
 from semiopen.runtime.stitching.handles import as_digits, new_handles, newest_handles, write_handles
 from semiopen.runtime.stitching.hidden_states import without_inner_states
 from semiopen.runtime.stitching.packed_sequences import (
@@ -43,7 +43,6 @@ from semiopen.runtime.stitching.replay import History
 from semiopen.runtime.stitching.rewinding import extend_uncroppable
 
 _HISTORY = "_semiopen_history"  # Kept on slot 0 of a cache, so it is copied and freed with it.
-_CROSSING = ("input_ids", "attention_mask", "position_ids")
 
 
 @dataclass
@@ -110,7 +109,7 @@ class Stitch:
         """From now on, a generation is not charged for a prefix that an earlier one has sent."""
         client, width = cast(EnclaveClient, self.boundary), math.prod(self._token_shape)
         self.boundary = ReusingBoundary(
-            client, width, self._uncroppable is None, _unscaled_length(config)
+            client, width, self._uncroppable is None, unscaled_length(config) or MAX_LENGTH
         )
         return self.boundary
 
@@ -131,7 +130,7 @@ class Stitch:
         self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool
     ) -> None:
         inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
-        self._refuse_what_cannot_cross(owner.config, inputs)
+        refuse_what_cannot_cross(owner.config, self._parameters, inputs)
         self._config_watch.check(owner.config)
         current = _Pass(owner, inputs, "flash" in attention_implementation(owner.config))
         ids, cache = inputs.get("input_ids"), inputs.get("cache")
@@ -161,29 +160,6 @@ class Stitch:
             and places == list(range(depth))
             and all(isinstance(layer, SealedLayer) for layer in layers[:depth])
         )
-
-    def _refuse_what_cannot_cross(self, config: Any, inputs: dict[str, Any]) -> None:
-        refuse_media(inputs)
-        if is_being_traced():
-            raise SealedError(
-                "This model cannot be traced or exported: the graph would lack its sealed layers.",
-                "Use torch.compile, which leaves the call to the enclave outside the graph.",
-            )
-        for name in self._parameters:
-            if name not in _CROSSING and isinstance(inputs.get(name), torch.Tensor):
-                raise SealedError(
-                    f"{name} cannot be used: the sealed layers take only token ids.",
-                    "Pass input_ids, with attention_mask and position_ids if needed. "
-                    "In place of prompt tuning, use LoRA.",
-                )
-        wants_attentions = inputs.get("output_attentions")
-        if config.output_attentions if wants_attentions is None else wants_attentions:
-            raise SealedError(
-                "output_attentions cannot be used: the sealed layers' attention maps stay inside.",
-                "Read the open layers' maps with forward hooks.",
-            )
-        if inputs.get("is_causal") is False:
-            raise SealedError("is_causal=False cannot be used: the sealed layers are causal.")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after(self, owner: Any, args: tuple[Any, ...], output: Any) -> Any:
@@ -251,7 +227,7 @@ class Stitch:
         """For an answer with the shape and dtype of `like`: [batch, length, width]."""
         boundary = self.boundary
         batch, length, width = *like.shape[:2], like.shape[2:].numel()
-        dtype = _wire_dtype(like)
+        dtype = wire_dtype(like)
         past_length = 0 if cache is None else int(cache.get_seq_length(0))
         history = History(self._package_id)
         rows: list[int] = []
@@ -266,8 +242,8 @@ class Stitch:
                 "Pass one position for each token, as [batch, length].",
             )
         tokens = Tokens(
-            _as_ints(inputs["input_ids"].reshape(batch, length)),
-            None if positions is None else _as_ints(positions.expand(batch, length)),
+            as_ints(inputs["input_ids"].reshape(batch, length)),
+            None if positions is None else as_ints(positions.expand(batch, length)),
             padding_bits(inputs.get("attention_mask"), cache, self._slots, past_bits, length),
         )
 
@@ -341,33 +317,3 @@ def _is_unused(past_length: int, tokens: Tokens) -> bool:
     """Whether a cache is just the one that a training pass makes by default and then drops."""
     # With a cache, transformers does not keep packed sequences apart, so the output would differ.
     return torch.is_grad_enabled() and not past_length and not tokens.is_restarting
-
-
-def _unscaled_length(config: Any) -> int:
-    """Up to so many tokens, rotary scaling that depends on the length is the same for all."""
-    if not rotary_depends_on_length(config):
-        return MAX_LENGTH
-    rotary = config.rope_parameters
-    if "rope_type" not in rotary:  # Each kind of layer has its own.
-        return 0
-    context: int = config.max_position_embeddings
-    return min(context, int(rotary.get("original_max_position_embeddings", context)))
-
-
-def _wire_dtype(embedded: torch.Tensor) -> Dtype:
-    name, device = str(embedded.dtype), embedded.device.type
-    if embedded.dtype == torch.float32 and torch.is_autocast_enabled(device):
-        name += f"/{torch.get_autocast_dtype(device)}"
-    name = name.replace("torch.", "")
-    if name not in DTYPE_BYTES:
-        raise SealedError(
-            f"The enclave does not compute in {name}.", "Use float32, bfloat16 or float16."
-        )
-    return name
-
-
-def _as_ints(tensor: torch.Tensor) -> Ints:
-    if tensor.is_floating_point():
-        raise SealedError("position_ids must be integers to cross into the seal.")
-    # Clipped to values that the enclave refuses, so that none wraps around into a valid one.
-    return tensor.cpu().numpy().clip(-2, 2**31 - 1).astype(np.int32)

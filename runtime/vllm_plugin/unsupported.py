@@ -8,7 +8,7 @@ from vllm.distributed.utils import get_pp_indices
 
 from semiopen.formats.errors import SealedError
 from semiopen.formats.package.manifest import Manifest
-from semiopen.runtime.architecture.stack import rotary_depends_on_length
+from semiopen.runtime.architecture.stack import unscaled_length
 
 _OWN_CONFIG = "the enclave keeps the vendor's config"
 _OWN_WEIGHTS = "a package runs only with its own signed weights"
@@ -35,18 +35,16 @@ def refuse_model_settings(model: Any) -> None:
             "In fp16, vLLM scales this model's states down in layer 0, which is sealed.",
             "Pass --dtype bfloat16.",
         )
-    if not rotary_depends_on_length(config):
+    if (unscaled := unscaled_length(config)) is None:
         return
     # Past this length the enclave rescales as a text grows, while vLLM scales once for all.
-    rotary = config.rope_parameters
-    unscaled = rotary.get("original_max_position_embeddings") or config.max_position_embeddings
     if model.max_model_len > unscaled:
         raise SealedError(
             f"Past {unscaled:,} tokens, vLLM and the enclave would scale this model's positions "
             "differently.",
             f"Pass --max-model-len {unscaled}.",
         )
-    if "dynamic" in str(rotary) and not model.using_transformers_backend():
+    if "dynamic" in str(config.rope_parameters) and not model.using_transformers_backend():
         raise SealedError(
             "vLLM's own code for this model scales its positions otherwise than the enclave.",
             "Pass --model-impl transformers.",
