@@ -23,6 +23,7 @@ def choose_floors(
     allow_milan: bool,
 ) -> dict[str, Floor]:
     """`strict` raises the old floors to the strict ones if true, and drops their bits if false."""
+    _warn_of_whole_products(typed)
     if strict is False:
         old = {product: Floor(floor.levels) for product, floor in old.items()}
     if not (strict or any(floor.bits or floor.variants for floor in old.values())):
@@ -44,6 +45,19 @@ def choose_floors(
         floor = floors.get(product, STRICT_FLOORS[product])
         floors[product] = floor.raised_to(_floor_by_variant(group, floor))
     return floors
+
+
+def _warn_of_whole_products(typed: Mapping[str, Floor]) -> None:
+    for product, floor in typed.items():
+        if (part := _SCALED_PARTS[PRODUCT_KINDS[product]]) in floor.levels:
+            example = next(iter(STRICT_FLOORS[product].variants), "1")
+            warnings.warn(
+                f"The floor on {part} holds for every variant of {product}, beside any floor of "
+                "the variant's own, though each counts on another scale. To set it for one, write "
+                f"it as {product}/{example}:{part}={floor.levels[part]}.",
+                SemiOpenWarning,
+                stacklevel=2,
+            )
 
 
 def _plain_floors(

@@ -165,6 +165,15 @@ def test_a_low_scale_does_not_lower_the_floor_of_another_machine(failures, machi
     assert (plain.tcb_floors["Genoa"]["microcode"], plain.variant_floors) == (30, {})
 
 
+@pytest.mark.parametrize(
+    ("tee", "floor", "advice"),
+    [("sev-snp", "Genoa:microcode=86", "Genoa/00a10f11:"), ("tdx", "TDX:module=6", "TDX/1:")],
+)
+def test_a_scaled_part_that_is_typed_for_a_whole_product_draws_advice(tee, floor, advice):
+    with pytest.warns(SemiOpenWarning, match=f"every variant.*{advice}"):
+        policy(tees=[tee], tcb_floors=[floor])
+
+
 def test_the_tdx_modules_level_counts_apart_for_each_major_version(sample):
     real = sample("tdx/v4-uptodate")  # Level 6 of major version 1.
     found = verify_evidence(real.file, **real.options)
@@ -239,6 +248,7 @@ def test_a_strict_policy_is_carried_whole_and_changed_by_parts():
         ({"tees": ["tdx"], "tdx_statuses": ["tdrelaunchadvised"]}, ["rates TDRelaunchAdvised."]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The floor on microcode")
 def test_each_way_of_admitting_more_is_named(options, expected):
     found = cautions(options.get("tees", ["sev-snp"]), policy(**options))
     assert all(words in each for words, each in zip(expected, found, strict=True))
