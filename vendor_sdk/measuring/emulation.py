@@ -20,12 +20,14 @@ from semiopen.runtime.launcher.qemu import BARE, EMULATED, Qemu
 from semiopen.vendor_sdk.measuring import probe
 
 _KERNEL_SPACE = 0xFFFF_8000_0000_0000  # Firmware never runs above this address.
-_PAUSE = "0xf3 0x90"
+# edk2 refuses by calling CpuDeadLoop. A loop that waits for time to pass, or for a device,
+# needs some instruction other than these.
+_DEAD_LOOP_INSTRUCTION = re.compile(r"(mov|cmp|test)[lq]?|j[a-z]+|pause")
 _LOOP_BYTES = 32
 _LOOP_CPU_SECONDS = 0.3
 _LOOP_SAMPLES = 5
 _SAMPLE_SECONDS = 0.05
-_LIMIT_SECONDS = 900
+_LIMIT_SECONDS = 600
 
 
 class Outcome(Enum):
@@ -75,7 +77,7 @@ class Vm:
             still.append((registers, self._cpu_seconds()))
             # The vCPU's own CPU time shows that it ran between the samples, on however busy a host.
             has_run = still[-1][1] - still[0][1] >= _LOOP_CPU_SECONDS
-            if has_run and len(still) >= _LOOP_SAMPLES and self._is_at_a_pause(registers):
+            if has_run and len(still) >= _LOOP_SAMPLES and self._is_dead_loop(registers["RIP"]):
                 return Outcome.FIRMWARE_STOPPED
             time.sleep(_SAMPLE_SECONDS)
         raise EnclaveError(
@@ -97,11 +99,19 @@ class Vm:
         user, system = stat.rpartition(")")[2].split()[11:13]
         return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
-    def _is_at_a_pause(self, registers: dict[str, int]) -> bool:
-        """edk2 refuses by calling CpuDeadLoop, which is a few instructions around a PAUSE."""
-        start = max(registers.get("RIP", 0) - _LOOP_BYTES, 0)
-        dump = self._monitor(f"x/{2 * _LOOP_BYTES}xb {start:#x}")
-        return _PAUSE in " ".join(re.findall(r"\b0x[0-9a-f]{2}\b", dump))
+    def _is_dead_loop(self, address: int) -> bool:
+        for end, name, operand in self._instructions(address):
+            start = int(operand, 16) if name[0] == "j" and operand.startswith("0x") else 0
+            if address - _LOOP_BYTES <= start <= address:
+                names = [name for at, name, _ in self._instructions(start) if at <= end]
+                return "pause" in names and all(map(_DEAD_LOOP_INSTRUCTION.fullmatch, names))
+        return False
+
+    def _instructions(self, address: int) -> list[tuple[int, str, str]]:
+        """Enough of them to fill a loop, each with its address, name and operands."""
+        listing = self._monitor(f"x/{_LOOP_BYTES}i {address:#x}")
+        found = re.findall(r"(?m)^0x(\w+):(?: +[0-9a-f]{2}\b)* +([a-z]\w+) *(\S*)", listing)
+        return [(int(at, 16), name, operands) for at, name, operands in found]
 
 
 def _same_place(earlier: dict[str, int], later: dict[str, int]) -> bool:

@@ -14,6 +14,7 @@ from semiopen.formats.files import read_given
 
 PAGE_BYTES = 4096
 TPM_DRIVER = "fdff263d-5f68-4591-87ba-b768f445a9af"  # Tcg2Dxe.
+RTMR_DRIVER = "f062221e-c607-44c2-b0b4-c3886331d351"  # TdTcg2Dxe.
 
 _MAX_BYTES = 16 << 20  # x86 keeps no more room than this for firmware.
 _MAX_UNPACKED_BYTES = 128 << 20

@@ -19,6 +19,7 @@ from semiopen.formats.errors import FormatError
 from semiopen.vendor_sdk.measuring.ovmf import PAGE_BYTES, read_ovmf
 
 _MAX_SECTIONS_BYTES = 64 << 20
+_LAST_TABLE_OFFSET = PAGE_BYTES - 176  # The table must end within its page.
 
 
 class KernelHashes(SevHashes):  # type: ignore[misc]
@@ -59,11 +60,13 @@ class SnpFirmware:
             )
         address = ovmf.sev_hashes_table_gpa() if ovmf.is_sev_hashes_table_supported() else 0
         # Only this section is measured, so a table anywhere else would bind nothing.
-        is_measured = [
+        pages = [
             (section.gpa, section.size)
             for section in sections
             if section.section_type() == SectionType.SNP_KERNEL_HASHES
-        ] == [(address - address % PAGE_BYTES, PAGE_BYTES)]
+        ]
+        offset = address % PAGE_BYTES
+        is_measured = pages == [(address - offset, PAGE_BYTES)] and offset <= _LAST_TABLE_OFFSET
         context = GCTX()
         context.update_normal_pages(ovmf.gpa(), ovmf.data())
         return cls(context.ld(), sections, address if is_measured else 0, reset_address)
