@@ -14,7 +14,6 @@ from semiopen.formats.licensing.key_release import Check
 from semiopen.formats.licensing.license import read_license
 from semiopen.runtime.enclave.attestation.tsm import TsmAttester
 from support.deployment import SIMULATED, deployed
-from support.engines import pack_for
 from support.fake_amd import CHIP_ID, CURRENT, FakeAmd, certificate_table
 from support.fake_tsm import FakeTsm
 from support.measurable_images import launch_digest, measurable_image
@@ -277,7 +276,8 @@ def test_a_built_image_is_licensed_under_its_own_root(
     image, image_home, source, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("SEMIOPEN_HOME", str(shutil.copytree(image_home, tmp_path / "home")))
-    package = pack_for("onnx", source, tmp_path / "package")
+    folder = semiopen.pack(source, tmp_path / "package", layers=2, onnx=False).output
+    package = semiopen.inspect(folder).package_id  # By its id it needs no graph, which takes time.
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(admits|image.json)")
         state = semiopen.Licensing().issue(package, tmp_path / "acme.json", image=image, **USUAL)
