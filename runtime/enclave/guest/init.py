@@ -42,7 +42,7 @@ def main() -> None:
 
 def describe_fault(error: BaseException | None) -> str:
     """The host reads this, and a library's words could quote the sealed graph, so they stay out."""
-    frames = traceback.extract_tb(error and error.__traceback__)[-3:]
+    frames = traceback.extract_tb(error.__traceback__ if error else None)[-3:]
     places = ", from ".join(f"{frame.filename}:{frame.lineno}" for frame in reversed(frames))
     detail = ""
     if isinstance(error, OSError):
