@@ -139,7 +139,7 @@ class HardwarePolicy(Record):
         if required and None in vectors.values():
             return [
                 f"The licence requires mitigation {name_bits(required)}, which only a report of "
-                "version 5 can show."
+                "version 5 or later can show."
             ]
         return [
             f"The {which} mitigation vector lacks {name_bits(missing)}."

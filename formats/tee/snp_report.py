@@ -12,7 +12,7 @@ from semiopen.formats.errors import FormatError
 from semiopen.formats.tee.hardware_policy import bits_of
 
 REPORT_BYTES = 1184
-VERSIONS = range(2, 6)
+VERSIONS = range(2, 7)  # Version 6 adds fields only for Venice, whose root is not pinned.
 VCEK = "VCEK"
 VLEK = "VLEK"
 
@@ -44,7 +44,7 @@ class SnpReport:
     cpu: tuple[int, int] | None  # Family and model, which version 2 lacks.
     cpuid: str | None  # Those and the stepping, in the form of AMD's bulletins.
     platform_bits: list[int]
-    mitigation_bits: list[int] | None  # Only version 5 has this and the next.
+    mitigation_bits: list[int] | None  # This and the next came with version 5.
     launch_mitigation_bits: list[int] | None
     reported_tcb: bytes  # Packed, since the layout depends on the product.
     launch_tcb: bytes

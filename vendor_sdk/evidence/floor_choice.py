@@ -4,7 +4,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
-from semiopen.formats.tee.hardware_policy import PRODUCT_KINDS, SEV_SNP, TDX, Machine, Tcb
+from semiopen.formats.tee.hardware_policy import (
+    PRODUCT_KINDS,
+    SEV_SNP,
+    TDX,
+    TDX_PRODUCT,
+    Machine,
+    Tcb,
+)
 from semiopen.vendor_sdk.evidence.floors import Floor, require_known
 from semiopen.vendor_sdk.evidence.strict import MILAN, STRICT_FLOORS
 
@@ -26,12 +33,14 @@ def choose_floors(
     _warn_of_whole_products(typed)
     if strict is False:
         old = {product: Floor(floor.levels) for product, floor in old.items()}
-    if not (strict or any(floor.bits or floor.variants for floor in old.values())):
+    if not (strict or (strict is None and _is_from_strict(old))):
         return _plain_floors(tees, typed or old, machines)
 
     floors = {p: floor for p, floor in old.items() if PRODUCT_KINDS.get(p) in tees}
     if strict:
         floors = _raised_to_strict(tees, floors, allow_milan or MILAN in typed)
+    elif new_kinds := [*set(tees) - {PRODUCT_KINDS[product] for product in floors}]:
+        floors |= _raised_to_strict(new_kinds, {}, wants_milan=False)
     for product, floor in typed.items():
         floors[product] = floors.get(product, STRICT_FLOORS[product]).changed_by(floor)
     for product, group in _by_product(machines).items():
@@ -45,6 +54,31 @@ def choose_floors(
         floor = floors.get(product, STRICT_FLOORS[product])
         floors[product] = floor.raised_to(_floor_by_variant(group, floor))
     return floors
+
+
+def raise_floors(old: Mapping[str, Floor], typed: Mapping[str, Floor]) -> dict[str, Floor]:
+    """The result admits nothing that `old` refuses."""
+    _warn_of_whole_products(typed)
+    floors = dict(old)
+    for product, floor in typed.items():
+        own = floors.get(product, Floor())
+        added = [product] if old and product not in old else []
+        added += [
+            f"{product}/{v}" for v in floor.variants if own.variants and v not in own.variants
+        ]
+        if added:
+            raise SemiOpenError(
+                f"The licence does not permit {added[0]}, so it has no such floor to raise.",
+                "Leave that floor out, or permit more with `semiopen license issue --like`.",
+            )
+        floors[product] = own.raised_to(floor)
+    return floors
+
+
+def _is_from_strict(floors: Mapping[str, Floor]) -> bool:
+    """A licence does not record that it is strict, so its floors must show it."""
+    is_bare_tdx = floors == {TDX_PRODUCT: STRICT_FLOORS[TDX_PRODUCT]}
+    return is_bare_tdx or any(floor.bits or floor.variants for floor in floors.values())
 
 
 def _warn_of_whole_products(typed: Mapping[str, Floor]) -> None:

@@ -18,7 +18,7 @@ from semiopen.formats.tee.hardware_policy import (
     is_masked,
 )
 from semiopen.vendor_sdk.evidence.customer_files import SentMachine, read_machine
-from semiopen.vendor_sdk.evidence.floor_choice import choose_floors
+from semiopen.vendor_sdk.evidence.floor_choice import choose_floors, raise_floors
 from semiopen.vendor_sdk.evidence.floors import FLOOR_HINT, floors_of, parse_floors, policy_fields
 from semiopen.vendor_sdk.evidence.images import list_measurements, mismatch
 from semiopen.vendor_sdk.evidence.kinds import KINDS
@@ -122,6 +122,16 @@ def build_policy(
     for sent in options.sent_machines:
         _warn_if_refused(sent, policy, options.images)
     return policy
+
+
+def tighten_policy(
+    tees: Sequence[str], policy: HardwarePolicy, tcb_floors: Sequence[str]
+) -> HardwarePolicy:
+    floors = raise_floors(floors_of(policy), parse_floors(tcb_floors, tees))
+    raised = HardwarePolicy(**dict(policy) | policy_fields(floors))
+    for tee in tees:
+        _require_passable(tee, raised)
+    return raised
 
 
 def _is_strict(options: HardwareOptions) -> bool | None:

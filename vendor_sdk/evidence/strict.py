@@ -26,6 +26,7 @@ def _amd(snp: int, mitigation_bit: int, microcode: dict[str, int]) -> Floor:
 
 # AMD's bulletins as other verifiers quote them, not checked at AMD: SB-3034 for `snp`, SB-3020 for
 # the mitigation bit, SB-3023 and SB-3027 for microcode, and SB-3015 for the alias check.
+# docs/spec/attestation.md lists the later bulletins that these do not cover.
 STRICT_FLOORS = {
     MILAN: _amd(29, 1, {"00a00f11": 222, "00a00f12": 71}),
     "Genoa": _amd(28, 1, {"00a10f11": 86, "00a10f12": 81, "00aa0f02": 27}),

@@ -108,7 +108,7 @@ class Licensing:
                 built it yourself. Its measurements are computed from its files.
             rtmr0: Under TDX, the image's RTMR 0 must be this value or one of these, in hex. Take
                 it from a boot on your own host.
-            strict: If this is true, the firmware must meet the current floors and have the
+            strict: If this is true, the firmware must meet semiopen's own floors and have the
                 mitigation and platform bits, and Milan is left out. It is the default with `image`.
             allow_milan: This gives the strict policy with Milan, whose reports can reportedly be
                 forged.
@@ -189,6 +189,7 @@ class Licensing:
         rtmr0: str | Sequence[str] = (),
         strict: bool = False,
         allow_milan: bool = False,
+        tcb_floors: Sequence[str] = (),
     ) -> LicenseState:
         """Extend, top up or move a licence, and return it. The customer's file stays good.
 
@@ -207,15 +208,18 @@ class Licensing:
                 that the licence lists for the same firmware.
             strict: This raises the licence's floors and bits to those of the strict policy.
             allow_milan: This does the same, and keeps or adds Milan.
+            tcb_floors: The firmware must also reach these levels, such as `Genoa:snp=30`. They
+                lower no floor, and add no product or variant to those that the licence names.
         """
         if (nonces or add_seal is not None) and output is None:
             raise LicenseError(
                 "New nonces and seals reach the customer only in a file.", "Add -o FILE."
             )
-        changes_policy = image or rtmr0 or strict or allow_milan
+        changes_policy = image or rtmr0 or strict or allow_milan or tcb_floors
         if expires is None and add_tokens is None and output is None and not changes_policy:
             raise LicenseError(
-                "Nothing to renew.", "Give --expires, --add-tokens, --image, --strict or -o."
+                "Nothing to renew.",
+                "Give --expires, --add-tokens, --image, --strict, --tcb-floor or -o.",
             )
         path = None if output is None else new_file(output, LicenseError)
         new_nonces = draw_nonces(nonces)
@@ -237,7 +241,8 @@ class Licensing:
         )
         root, _ = self._keyring.signing_root(seal.root)
         holder = self._keyring.holder(license_id)
-        renewal = Renewal(expires, add_tokens, added.seal_id if added else None, hardware)
+        added_id = added.seal_id if added else None
+        renewal = Renewal(expires, add_tokens, added_id, hardware, tcb_floors)
         with self._ledger.transaction() as books:
             account = books.account(license_id)
             if (state := account.state()).revoked_at is not None:

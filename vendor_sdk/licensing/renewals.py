@@ -1,11 +1,11 @@
 """A licence's next revision, from the options of `renew`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from semiopen.formats.errors import LicenseError
 from semiopen.formats.licensing.license import Terms
-from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions, build_policy
+from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions, build_policy, tighten_policy
 from semiopen.vendor_sdk.licensing.drafts import checked_terms
 from semiopen.vendor_sdk.licensing.term_input import (
     When,
@@ -23,6 +23,7 @@ class Renewal:
     added_tokens: int | str | None
     added_seal_id: str | None
     hardware: HardwareOptions
+    higher_floors: Sequence[str]
 
     def terms(self, old: Terms, revision_to_pin: Callable[[str], str | None], now: int) -> Terms:
         # The latest applies, so a clock that has gone back must not date it earlier.
@@ -39,4 +40,7 @@ class Renewal:
         if self.hardware.sets_a_term:
             require_hardware(old.tees)
             fields["hardware"] = build_policy(old.tees, self.hardware, old.hardware)
+        if self.higher_floors:
+            require_hardware(old.tees)
+            fields["hardware"] = tighten_policy(old.tees, fields["hardware"], self.higher_floors)
         return checked_terms(fields)

@@ -111,7 +111,7 @@ def license() -> None:
 @click.option(
     "--strict/--no-strict",
     default=None,
-    help="Require current firmware, and leave Milan out.  [default: strict with --image]",
+    help="Apply semiopen's firmware floors, and leave Milan out.  [default: strict with --image]",
 )
 @_allow_milan
 @click.option(
@@ -192,11 +192,17 @@ def issue(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
 @_rtmr0
 @click.option("--strict", is_flag=True, help="Raise the firmware's floors to the strict policy's.")
 @_allow_milan
+@click.option(
+    "--tcb-floor",
+    "tcb_floors",
+    multiple=True,
+    help="Raise a floor to this level, such as Genoa:snp=30.",
+)
 @click.option("-o", "--output", metavar="FILE", help="Also write a fresh file for the customer.")
 @options.passphrase_file
 @json_option
 def renew(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
-    """Extend a licence, top it up, or move it to a new image.
+    """Extend a licence, top it up, move it to a new image, or raise its floors.
 
     Running enclaves learn of it at their next renewal.
     """

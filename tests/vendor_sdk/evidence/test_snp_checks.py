@@ -63,7 +63,7 @@ def test_a_real_root_does_not_vouch_for_its_namesakes(untrusted_amd, verifier, t
         ({"patches": {0x048: bytes([1 << 2])}}, "No VLEK"),
         ({"patches": {0x034: b"\x02"}}, "signature algorithm"),
         ({"version": 1}, "version 1"),
-        ({"version": 6}, "version 6"),
+        ({"version": 7}, "version 7"),
     ],
 )
 def test_a_well_signed_report_is_still_refused(amd, verifier, fields, cause):

@@ -120,6 +120,12 @@ def test_each_level_and_bit_is_needed_at_launch_and_now(failures, product, snp, 
     assert "platform_info lacks bit 5" in judge(platform_info=0xDF)
 
 
+@pytest.mark.parametrize("product", ["Genoa", "Turin"])
+def test_a_report_of_version_6_is_judged_as_one_of_version_5(failures, product):
+    assert failures(strict(), product, version=6) == ""
+    assert "launch mitigation" in failures(strict(), product, version=6, launch_mitigations=0)
+
+
 def test_smt_passes_unless_it_is_forbidden(failures):
     assert failures(strict(), platform_info=0x21) == ""
     assert "forbids SMT" in failures(policy(forbid_smt=True), platform_info=0x21)
@@ -226,6 +232,15 @@ def test_a_strict_policy_is_carried_whole_and_changed_by_parts():
     assert dict(changed) == dict(old) | {"tcb_floors": {"Genoa": {"snp": 23}, "Turin": {"snp": 7}}}
     assert policy(old, strict=False) == policy(tcb_floors=["Genoa:snp=23", "Turin:snp=5"])
     assert policy(strict(tees=["sev-snp", "tdx"])) == strict()
+
+
+@pytest.mark.parametrize("floors", [[], ["TDX/1:module=6"]])
+def test_a_strict_policy_for_tdx_stays_strict_for_sev_snp(floors, machine_file):
+    old = strict(tees=["tdx"], tcb_floors=floors)
+    assert policy(old) == strict()
+    assert policy(old, tcb_floors=["Genoa:snp=30"]) == strict(tcb_floors=["Genoa:snp=30"])
+    with pytest.raises(SemiOpenError, match="is a Milan"):
+        policy(old, ["sev-snp", "tdx"], machines=[machine_file("Milan")])
 
 
 @pytest.mark.parametrize(

@@ -179,6 +179,43 @@ def test_a_renewal_keeps_rtmr_0_only_for_the_same_firmware(site, tmp_path):
     assert listed(image=other, rtmr0=OTHER_RTMR0) == [tdx_measurement(other, OTHER_RTMR0)]
 
 
+def test_a_renewal_raises_floors_after_a_new_bulletin(site, genoa):
+    license_id, license = site.issue(tee=(), image=site.image)
+
+    def failed(snp, microcode):
+        tcb = {"snp": snp, "microcode": microcode}
+        return enclave(site, license, genoa, launch_digest(site.image), tcb=tcb).failed_checks()
+
+    assert failed(28, 86) == []
+    floors = ("--tcb-floor", "Genoa:snp=30", "--tcb-floor", "Genoa/00a10f11:microcode=91")
+    assert run(site, "license", "renew", license_id, *floors).exit_code == 0
+    site.transfer()
+    assert [failed(29, 91), failed(30, 90), failed(30, 91)] == [[Check.TCB], [Check.TCB], []]
+
+
+def test_a_renewals_floors_never_admit_more(site):
+    def renewed(terms, *floors, **options):
+        return site.builder.renew(terms.license_id, tcb_floors=floors, **options).terms.hardware
+
+    strict = issue(site, rtmr0=RTMR0)
+    assert renewed(strict, "Genoa:snp=1,mitigations=0") == strict.hardware
+    for floor in ("Milan:snp=99", "Genoa/00a10f13:microcode=99"):
+        with pytest.raises(semiopen.SemiOpenError, match="does not permit"):
+            renewed(strict, floor)
+    assert renewed(strict, "Genoa:snp=30", strict=True).tcb_floors["Genoa"] == {"snp": 30}
+    with pytest.warns(semiopen.SemiOpenWarning, match="The licence admits"):
+        plain = issue(site, strict=False, tcb_floors=["Genoa:snp=23,tee=1", "Turin:snp=4"])
+    with pytest.warns(semiopen.SemiOpenWarning, match="The licence admits"):
+        raised = renewed(plain, "Genoa:snp=30").tcb_floors
+    assert raised == {"Genoa": {"snp": 30, "tee": 1}, "Turin": {"snp": 4}}
+    with pytest.warns(semiopen.SemiOpenWarning, match="The licence admits"):
+        both = issue(site, strict=False, rtmr0=RTMR0)
+    with pytest.raises(semiopen.SemiOpenError, match="none for tdx"):
+        renewed(both, "Genoa:snp=30")
+    with pytest.raises(semiopen.LicenseError, match="simulated licence checks no"):
+        renewed(issue(site, image=None, **SIMULATED), "Genoa:snp=30")
+
+
 def test_an_older_licence_becomes_strict_only_when_asked(site):
     def version(terms):
         return terms.model_dump()["format_version"]
