@@ -11,7 +11,7 @@ from semiopen.formats.package.manifest import SHARD_FILE
 from semiopen.formats.package.signed import SignedPackage
 from semiopen.formats.tee.hardware_policy import HARDWARE_KINDS, SEV_SNP, TDX
 from semiopen.runtime.doctor.findings import Finding, Notes
-from semiopen.runtime.enclave.guest.memory import ENGINE_BYTES, SHARD_COPIES
+from semiopen.runtime.enclave.guest.memory import least_bytes
 from semiopen.runtime.launcher.host import Host
 from semiopen.runtime.launcher.qemu import EMULATED_CPU, PROGRAM, Qemu
 
@@ -19,7 +19,8 @@ from semiopen.runtime.launcher.qemu import EMULATED_CPU, PROGRAM, Qemu
 _CPU_MODELS = ("EPYC-Turin", "EPYC-Genoa", "EPYC-Milan", "EPYC-v4")
 _GUEST_FEATURES = 1  # SNP alone, which is all that QEMU asks for by default.
 _QEMU_NEEDS = {SEV_SNP: ("sev-snp-guest", (9, 1)), TDX: ("tdx-guest", (10, 1))}
-_KERNEL_BYTES = 512 << 20  # With its buffers for the devices.
+_KERNEL_BYTES = 384 << 20
+_KERNEL_SHARE = 0.08  # Of all memory, for its page tables and the buffers that devices go through.
 _WORKING_BYTES = 2 << 30  # For caches and calls, unless the operator says otherwise.
 _MAX_VCPUS = 255  # More would need an IOMMU in the VM.
 
@@ -159,7 +160,8 @@ def _memory_gib(
     shard_bytes = shard.stat().st_size if shard and shard.exists() else 0
     unpacked = image.description.unpacked_bytes
     # The kernel lets the initrd's files take only half of the memory.
-    least = _KERNEL_BYTES + max(2 * unpacked, unpacked + ENGINE_BYTES + SHARD_COPIES * shard_bytes)
+    needed = unpacked + max(unpacked, least_bytes(shard_bytes))
+    least = (_KERNEL_BYTES + needed) / (1 - _KERNEL_SHARE)
     if asked is None:
         # A power of two, so that few packages need an RTMR 0 of their own: it varies with memory.
         return 1 << math.ceil(math.log2((least + _WORKING_BYTES) / 2**30))

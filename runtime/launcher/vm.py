@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import logging
+import os
 import queue
 import re
 import signal
@@ -28,6 +29,7 @@ _log = logging.getLogger("semiopen.launcher")
 _STOP_SECONDS = 60  # For the guest to hand back its unused tokens and halt.
 _MAX_CONSOLE_LINE = 4096
 _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-9;=?]*[A-Za-z]|c)")  # Firmware clears the screen.
+_EXPECTED_WARNING = "fw_cfg item names should be prefixed"  # `kernel_options` causes it.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -93,7 +95,8 @@ class Vm:
             self._process.wait(_STOP_SECONDS)
 
     def close(self) -> None:
-        self._process.kill()
+        with contextlib.suppress(ProcessLookupError):  # The group, since --qemu may be a script.
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         hang_up(self._listener)
         self._console.join(_STOP_SECONDS)
@@ -122,7 +125,7 @@ class Vm:
         with cast(IO[bytes], self._process.stdout) as console:
             while line := console.readline(_MAX_CONSOLE_LINE):
                 text = one_line(_TERMINAL_CODES.sub("", line.decode(errors="replace"))).strip()
-                if text:
+                if text and _EXPECTED_WARNING not in text:
                     self._last_lines.append(text)
                     _log.info("VM: %s", text)
                     # A full disk must not stop the reading, or the guest would block.

@@ -36,5 +36,7 @@ def until_stopped(shows_time: bool = True) -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # A closed terminal, unless under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         yield

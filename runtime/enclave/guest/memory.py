@@ -8,9 +8,13 @@ from semiopen.formats.files import size_in_words
 from semiopen.runtime.enclave.serving.limits import Limits
 
 # While the enclave starts: the sealed bytes, the unsealed ones, and the engine's own copy.
-SHARD_COPIES = 3
-ENGINE_BYTES = 512 << 20  # The engine's own heap, at most.
-_LEAST_SHARE = 32 << 20
+_SHARD_COPIES = 3
+_ENGINE_BYTES = 512 << 20  # The engine's own heap, at most.
+_LEAST_SPARE_BYTES = 96 << 20
+
+
+def least_bytes(shard_bytes: int) -> int:
+    return _SHARD_COPIES * shard_bytes + _ENGINE_BYTES + _LEAST_SPARE_BYTES
 
 
 def available_bytes() -> int:
@@ -19,12 +23,11 @@ def available_bytes() -> int:
 
 
 def limits_within(available: int, shard_bytes: int) -> Limits:
-    spare = available - SHARD_COPIES * shard_bytes - ENGINE_BYTES
-    if (lack := 3 * _LEAST_SHARE - spare) > 0:
+    if (lack := least_bytes(shard_bytes) - available) > 0:
         raise EnclaveError(
             f"The VM has {size_in_words(lack)} too little memory for this package.",
             "Launch it with a larger --memory-gib.",
         )
     # The sealed bytes are dropped before any call. `step_bytes` bounds two things separately.
-    share = (spare + shard_bytes) // 3
+    share = (available - (_SHARD_COPIES - 1) * shard_bytes - _ENGINE_BYTES) // 3
     return Limits(cache_bytes=share, step_bytes=share)

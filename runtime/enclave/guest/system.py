@@ -69,6 +69,7 @@ def _load(driver: Path) -> None:
 
 def _silence_kernel() -> None:
     """The host can provoke a stall or an oops, whose report holds the enclave's registers."""
+    Path("/proc/sys/kernel/printk").write_text("0")  # Not even an oops raises this level.
     for switch in Path("/sys/class/tty").glob("ttyS*/console"):
         switch.write_text("N")
     if Path("/proc/consoles").read_text():

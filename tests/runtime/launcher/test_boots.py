@@ -1,6 +1,8 @@
 """The real image on the real firmware, under QEMU's emulation, started as a customer starts it."""
 
 import contextlib
+import lzma
+import re
 import shlex
 import shutil
 import signal
@@ -26,6 +28,26 @@ pytestmark = pytest.mark.system
 
 BOOT_SECONDS = 600
 MARK = b"\xa7"
+ASK_FOR_THE_CIPHER = """#!/usr/bin/python3.11 -IB
+import pathlib, socket, sys, termios
+sys.path.insert(0, "/opt/app")
+from semiopen.runtime.enclave.guest import system
+
+def ask():
+    try:
+        socket.socket(socket.AF_ALG, socket.SOCK_SEQPACKET).bind(("aead", "gcm(aes)"))
+        print("cipher: there", flush=True)
+    except FileNotFoundError:
+        print("cipher: missing", flush=True)
+
+for name in ("af_alg", "algif_aead"):
+    system._load(pathlib.Path(f"/{name}.ko"))
+ask()
+for driver in sorted(system.DRIVER_FOLDER.iterdir()):
+    ask() if "sev" in driver.name else system._load(driver)
+termios.tcdrain(1)
+system.halt()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +75,13 @@ def launch(site, license, folder, *options):
 def await_file(server, path):
     wait_until(lambda: path.exists() or server.process.poll() is not None, BOOT_SECONDS)
     assert path.exists(), server.log
+
+
+def bare_boot(image, initrd=None, without=""):
+    """QEMU's command for changed files, on the firmware that takes any."""
+    cmdline = (image / "cmdline").read_text().replace(without, "")
+    files = Qemu.find().kernel_options(image / "vmlinuz", initrd or image / "initrd", cmdline)
+    return [PROGRAM, *BARE, *EMULATED, "-m", "1G", "-bios", image / "ovmf-tdx.fd", *files]
 
 
 def hostile_table(folder):
@@ -97,18 +126,15 @@ def test_it_serves_the_stock_logits_and_runs_none_of_the_hosts_bytecode(site, st
     assert 0 < site.state(license_id).spent == used
     log = (tmp_path / "enclave.log").read_text()
     assert "It has 2 vCPUs" in log
+    assert "fw_cfg" not in log
     assert log.endswith("Halting.\n")  # The kernel would add a line, if it still had a console.
     assert port.read_bytes() == b""
 
 
 def test_without_our_command_line_that_bytecode_would_run(site, tmp_path):
-    """The control, on the firmware that takes any command line."""
     table, port = hostile_table(tmp_path)
-    image = site.image
-    cmdline = (image / "cmdline").read_text().replace("initcall_blacklist=acpi_init", "")
-    files = Qemu.find().kernel_options(image / "vmlinuz", image / "initrd", cmdline)
-    machine = [PROGRAM, *BARE, *EMULATED, "-m", "1G", "-bios", image / "ovmf-tdx.fd"]
-    with subprocess.Popen([*machine, *files, *table], stdin=subprocess.DEVNULL) as vm:
+    command = bare_boot(site.image, without="initcall_blacklist=acpi_init")
+    with subprocess.Popen([*command, *table], stdin=subprocess.DEVNULL) as vm:
         try:
             wait_until(lambda: (port.exists() and port.read_bytes()) or vm.poll(), BOOT_SECONDS)
         finally:
@@ -149,6 +175,25 @@ with open(disk, 'r+b') as file:
     assert (tmp_path / "enclave.log").read_text().endswith("Halting.\n")
     assert site.state(license_id).spent == 0
     assert not server.file.exists()
+
+
+def test_the_cipher_that_sev_guest_asks_for_is_there_before_it_loads(site, tmp_path):
+    """That driver does not load under emulation, so a program asks for the cipher in its place."""
+    (deb,) = (site.image / "inputs").glob("linux-image-*.deb")
+    listing = f"dpkg-deb --fsys-tarfile {deb} | tar -x --wildcards '*/af_alg.*' '*/algif_aead.*'"
+    subprocess.run(listing, shell=True, check=True, cwd=tmp_path)
+    for module in list(tmp_path.rglob("*.ko.xz")):
+        (tmp_path / module.stem).write_bytes(lzma.decompress(module.read_bytes()))
+    (tmp_path / "init").write_text(ASK_FOR_THE_CIPHER)
+    (tmp_path / "init").chmod(0o755)
+    added = subprocess.check_output(
+        ["cpio", "-o", "-H", "newc"], input=b"init\naf_alg.ko\nalgif_aead.ko\n", cwd=tmp_path
+    )
+    initrd = (site.image / "initrd").read_bytes()
+    (tmp_path / "initrd").write_bytes(initrd + bytes(-len(initrd) % 4) + added)
+    command = [*bare_boot(site.image, initrd=tmp_path / "initrd"), "-serial", "stdio"]
+    said = subprocess.check_output(command, stdin=subprocess.DEVNULL, timeout=BOOT_SECONDS)
+    assert re.findall(rb"cipher: (\w+)", said) == [b"missing", b"there"]
 
 
 def test_a_probe_needs_no_licence(site, tmp_path):

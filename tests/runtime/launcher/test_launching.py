@@ -59,7 +59,8 @@ def test_a_restart_keeps_the_token_and_each_stop_hands_back_what_is_left(site, s
 
     second = launch(site, license, "--listen", f"127.0.0.1:{port}", file=first.file).ready()
     assert generated(model, prompts()) == generated(stock, prompts())
-    assert second.stop() == 0
+    second.process.send_signal(signal.SIGHUP)
+    assert second.wait() == 0
     assert site.state(license_id).spent == 42
 
 
@@ -90,6 +91,20 @@ def test_neither_outlives_the_other(site):
     os.kill(other.ready().vm(), signal.SIGKILL)
     assert other.wait() == 1
     assert "QEMU ended with status -9" in other.log
+
+
+def test_a_script_given_as_qemu_leaves_no_child_behind(site, tmp_path):
+    script, pid = tmp_path / "qemu", tmp_path / "pid"
+    script.write_text(
+        '#!/bin/sh\n[ "$1" = --version ] && echo QEMU emulator version 7.2 && exit\n'
+        f"sleep 600 & echo $! > {pid}; wait\n"
+    )
+    script.chmod(0o755)
+    found = semiopen.probe_image(
+        site.image, output=tmp_path, emulate=True, qemu=script, boot_seconds=1
+    )
+    assert "did not start" in found.findings[-1].message
+    wait_until(lambda: not is_running(int(pid.read_text())))
 
 
 def test_a_fault_of_the_launchers_own_still_returns_the_lease(site):
