@@ -37,6 +37,11 @@ def until_stopped(shows_time: bool = True) -> Iterator[None]:
     logger.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # A closed terminal, unless under nohup.
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, _stop_at_hangup)
     with contextlib.suppress(KeyboardInterrupt):
         yield
+
+
+def _stop_at_hangup(*_: object) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The shell and the kernel each send one.
+    raise KeyboardInterrupt
