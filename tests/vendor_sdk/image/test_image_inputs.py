@@ -157,6 +157,8 @@ def test_a_package_cannot_choose_where_it_is_kept(inputs, refused):
 def test_names_litter_and_spare_packages_make_no_difference(inputs, tmp_path, any_hash):
     plain = gathering.gather(inputs, None, "onnx", tmp_path / "first")
     next(inputs.glob("libc6_*")).rename(inputs / "libc (1).deb")
+    wheel = next(inputs.glob("numpy-*"))
+    wheel.rename(inputs / wheel.name.replace(".", "%2E", 1))
     for litter in ("._zstd.deb", ".DS_Store", "notes.txt"):
         (inputs / litter).write_text("litter")
     make_deb(inputs, "dash")

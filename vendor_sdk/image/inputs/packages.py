@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
@@ -49,7 +50,7 @@ class Wheel:
 
     @property
     def file_name(self) -> str:
-        return self.path.name
+        return unquote(self.path.name)  # curl saves a version's "+" as it is in the URL.
 
     def files(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, bytes]]:
         with _reading(self.path), open_regular(self.path) as file, zipfile.ZipFile(file) as archive:
@@ -72,7 +73,7 @@ def open_deb(path: Path) -> Deb:
 
 def open_wheel(path: Path) -> Wheel:
     try:
-        name, version, _, _ = parse_wheel_filename(path.name)
+        name, version, _, _ = parse_wheel_filename(unquote(path.name))
     except InvalidWheelFilename:
         raise FormatError(f"{path} is not named as a wheel is.", "Restore its name.") from None
     return Wheel(path, name, str(version))
