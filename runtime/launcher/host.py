@@ -14,8 +14,8 @@ _SWITCHES = {
     TDX: "sys/module/kvm_intel/parameters/tdx",
 }
 _SWITCH_HINTS = {
-    SEV_SNP: "It takes an AMD EPYC with SNP enabled in its BIOS, and Linux 6.11 or later.",
-    TDX: "It takes an Intel Xeon with TDX enabled in its BIOS, "
+    SEV_SNP: "SEV-SNP takes an AMD EPYC with SNP enabled in its BIOS, and Linux 6.11 or later.",
+    TDX: "TDX takes an Intel Xeon with TDX enabled in its BIOS, "
     "and Linux 6.16 or later with kvm_intel.tdx=1.",
 }
 _DEVICES = {SEV_SNP: ("dev/kvm", "dev/sev"), TDX: ("dev/kvm",)}

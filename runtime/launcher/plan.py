@@ -93,7 +93,7 @@ def make_plan(
         elif not options.emulate:
             notes.problem(
                 f"QEMU {qemu.version[0]}.{qemu.version[1]} cannot start a {tee} VM.",
-                f"Install {since[0]}.{since[1]} or later, or name one with --qemu.",
+                f"Install QEMU {since[0]}.{since[1]} or later, or name one with --qemu.",
             )
     if options.emulate:
         cpu = options.cpu or EMULATED_CPU

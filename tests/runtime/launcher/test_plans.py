@@ -116,7 +116,7 @@ def test_all_that_a_host_lacks_is_told_at_once(launch, tmp_path):
         "no /dev/sev",
         "1.0 GiB free, of 4 needed",
         f"Cannot listen on {address}: Address already in use",
-        "Install 9.1 or later",
+        "Install QEMU 9.1 or later",
     ):
         assert lack in result.stderr
 
