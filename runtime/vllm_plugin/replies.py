@@ -49,6 +49,8 @@ def _failing_streams(process: Callable[..., Any]) -> Callable[..., Any]:
             return process(processor, outputs, *args, **kwargs)
         for output in failed:
             state, error = processor.request_states.get(output.request_id), _error_in(output)
+            if state:
+                state.streaming_input = False  # Or vLLM would wait for its next part for ever.
             if state and state.queue:
                 is_bad = isinstance(error, _OF_THE_REQUEST)
                 status = HTTPStatus.BAD_REQUEST if is_bad else HTTPStatus.SERVICE_UNAVAILABLE

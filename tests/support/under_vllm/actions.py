@@ -58,6 +58,7 @@ def stream_input(ids):
     engine.add_request("streamed", request, request.params)
     while not (results := engine.step()):
         pass
+    assert not engine.has_unfinished_requests()
     return results[0].outputs[0].stop_reason
 
 
