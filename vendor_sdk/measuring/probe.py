@@ -1,6 +1,7 @@
 """A tiny EFI program that shows that it has been run, in the forms that a firmware may load."""
 
 import struct
+from uuid import UUID
 
 MARK = 0x5E31_09E4_5E31_09E4  # The probe puts this in RAX, and then spins.
 
@@ -8,6 +9,8 @@ _CODE = b"\x48\xb8" + MARK.to_bytes(8, "little") + b"\xeb\xfe"  # mov rax, MARK;
 _BLOCK_BYTES = 512
 _X86_64 = 0x8664
 _APPLICATION, _DRIVER = 10, 11
+_GLOBAL_VARIABLES = UUID("8be4df61-93ca-11d2-aa0d-00e098032b8c").bytes_le
+_BESIDE_THE_KERNEL = UUID("1428f772-b64a-441e-b8c3-9ebdd7f893c7").bytes_le  # A file system.
 
 
 def application() -> bytes:
@@ -23,6 +26,26 @@ def option_rom() -> bytes:
     ) + struct.pack("<4s6xH4xH2xBB", b"PCIR", 24, blocks, efi_code, last_image)
     # OVMF takes a ROM of the smallest size, 2 KiB, for no ROM.
     return (headers.ljust(_BLOCK_BYTES, b"\0") + driver).ljust(8192, b"\0")
+
+
+def boot_variables(file_name: str) -> bytes:
+    """OVMF's file of variables, whose one boot option is this file beside the kernel."""
+    name = _utf16(file_name)
+    # Each step of a device path starts with its type, its subtype and its size.
+    path = struct.pack("<BBH16sBBH", 4, 3, 20, _BESIDE_THE_KERNEL, 4, 4, 4 + len(name))
+    path += name + struct.pack("<BBH", 0x7F, 0xFF, 4)
+    is_active, is_stored_and_visible = 1, 7
+    option = struct.pack("<IH", is_active, len(path)) + name + path
+    variables = {_utf16("Boot0100"): option, _utf16("BootOrder"): struct.pack("<H", 0x100)}
+    return b"".join(
+        struct.pack(f"<I{len(key)}s16s", len(key), key, _GLOBAL_VARIABLES)
+        + struct.pack(f"<II{len(value)}s", is_stored_and_visible, len(value), value)
+        for key, value in variables.items()
+    )
+
+
+def _utf16(text: str) -> bytes:
+    return f"{text}\0".encode("utf-16-le")
 
 
 def _program(subsystem: int) -> bytes:

@@ -20,8 +20,9 @@ _DELETED_DRIVERS = (
     TPM_DRIVER,
 )
 # The host may offer files of any name beside the kernel. The firmware runs the first of these
-# in the kernel's place, and the second if the kernel fails to start.
-_SPOILED_NAMES = ("shim", "\\EFI\\BOOT\\BOOTX64.EFI")
+# in the kernel's place, and the second if the kernel fails to start. From the third it takes
+# variables, which can name any other of those files as a program.
+_SPOILED_NAMES = ("shim", "\\EFI\\BOOT\\BOOTX64.EFI", "NvVars")
 # The host's names are widened from bytes, so none can hold this character.
 _OUT_OF_REACH = "\N{EMPTY SET}"
 

@@ -76,8 +76,19 @@ def boots(qemu: Qemu, folder: Path, scratch: Path) -> Iterator[Boot]:
             "-drive",
             f"driver=vvfat,dir={disk},if=virtio,readonly=on",
         ],
+        "a file of variables beside a kernel that fails": variables_offer(scratch),
     }.items():
         yield boot(offer, stopped, failing, options)
+
+
+def variables_offer(scratch: Path) -> list[str]:
+    """Two files beside the kernel: the probe, and variables that make it the boot option."""
+    options = []
+    files = {"probe.efi": probe.application(), "NvVars": probe.boot_variables("probe.efi")}
+    for name, data in files.items():
+        (scratch / name).write_bytes(data)
+        options += ["-fw_cfg", f"name=etc/boot/{name},file={option_value(scratch / name)}"]
+    return options
 
 
 def _changed(path: Path, scratch: Path) -> Path:

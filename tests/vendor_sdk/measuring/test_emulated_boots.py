@@ -19,7 +19,7 @@ from semiopen.runtime.launcher.qemu import Qemu, hashes_table_options
 from semiopen.vendor_sdk.measuring import emulation, firmware, probe, restriction, tdx, trial
 from semiopen.vendor_sdk.measuring.emulation import Outcome, emulate
 from semiopen.vendor_sdk.measuring.kernel import authenticode, with_rewritten_header
-from semiopen.vendor_sdk.measuring.ovmf import TPM_DRIVER
+from semiopen.vendor_sdk.measuring.ovmf import TPM_DRIVER, unpack_drivers
 from semiopen.vendor_sdk.measuring.snp import KernelHashes
 from support.boot_files import debian_firmware, write_boot_files
 from support.event_logs import LOG_MARK, read_events
@@ -51,7 +51,7 @@ def test_the_images_firmware_passes_the_trial(folder, monkeypatch):
     monkeypatch.setattr(firmware, "_judge", lambda *both: seen.append(both[1]) or judge(*both))
     monkeypatch.setattr(firmware, "KNOWN", {})
     firmware.require_enforcing(folder)
-    assert seen == [Outcome.KERNEL_STARTED] + 8 * [Outcome.FIRMWARE_STOPPED]
+    assert seen == [Outcome.KERNEL_STARTED] + 9 * [Outcome.FIRMWARE_STOPPED]
 
 
 def test_the_firmware_that_is_listed_as_known_is_the_one_that_was_tried(image):
@@ -68,12 +68,22 @@ def test_the_generic_firmware_has_the_table_and_fails_the_trial(image, folder):
         firmware.require_enforcing(folder)
 
 
-def test_unrestricted_the_firmware_runs_each_program_that_the_trial_offers(image, folder, tmp_path):
+def test_unrestricted_the_firmware_runs_four_of_the_trials_programs(image, folder, tmp_path):
     """So those boots can fail, and the restriction is needed."""
     (folder / "ovmf-snp.fd").write_bytes(debian_firmware(image, "ovmf-amdsev", "OVMF.amdsev.fd"))
     assert sha256_file(folder / "ovmf-snp.fd") not in firmware.KNOWN
-    offers = itertools.islice(trial.boots(Qemu.find(), folder, tmp_path), 5, None)
+    offers = itertools.islice(trial.boots(Qemu.find(), folder, tmp_path), 5, 9)
     assert [outcome(*boot.options) for boot in offers] == 4 * [Outcome.PROBE_RAN]
+
+
+def test_the_firmware_for_tdx_forgets_the_file_of_variables_that_debians_obeys(image, tmp_path):
+    stock = debian_firmware(image, "ovmf-generic", "OVMF.fd")
+    (tmp_path / "stock").write_bytes(stock)
+    offer = trial.variables_offer(tmp_path)
+    assert outcome("-bios", tmp_path / "stock", "-m", 256, *offer) is Outcome.PROBE_RAN
+    # With nothing to boot, this build waits for a key, so no boot can show that it has stopped.
+    name, edited = "NvVars".encode("utf-16-le"), (image / "ovmf-tdx.fd").read_bytes()
+    assert [name in unpack_drivers(each).code for each in (stock, edited)] == [True, False]
 
 
 def test_a_firmware_that_boots_nothing_fails_the_trial(folder, monkeypatch):
