@@ -77,9 +77,9 @@ def main() -> None:
     heading = "# Written by tools/lock_bundle.py."
     lines = [f"{heading} Install with --require-hashes --no-deps."]
     LOCK.write_text("\n".join([*lines, *pinned(NAMES, PYTHONS, MACHINES), ""]))
-    lines = [f"{heading} torch's CPU build is not on PyPI, and only an image's lock has its hash."]
-    lines.append(f"torch=={version('torch').partition('+')[0]}+cpu")
-    TORCH_LOCK.write_text("\n".join([*lines, *pinned(TORCH_NAMES, ["3.11"], ["x86_64"]), ""]))
+    # Run this where torch's CPU build is installed, and pip can fetch it.
+    lines = [heading, *pinned(("torch", *TORCH_NAMES), ["3.11"], ["x86_64"]), ""]
+    TORCH_LOCK.write_text("\n".join(lines))
 
 
 if __name__ == "__main__":

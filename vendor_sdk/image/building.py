@@ -55,7 +55,7 @@ class ImageResult:
         sev_snp: These are the predicted launch digests. Each has `vcpus`, `cpu`, `guest_features`
             and `measurement`.
         tdx: This has the predicted `mrtd`, `rtmr1` and `rtmr2`.
-        differing: Where `inputs` was an image, this names the files that boot and are not the same
+        differing: Where `inputs` was an image, this names the files that are not the same
             in both, so it is empty after a faithful rebuild. Otherwise it is `None`.
     """
 
@@ -134,7 +134,7 @@ def build_image(
         made = _describe(folder, lock, unpacked_bytes)
         (folder / DESCRIPTION_FILE).write_bytes(made.to_bytes(indent=2))
         (folder / SBOM_FILE).write_bytes(sbom(packages, lock, made.files))
-        differing = None if source is None else _differing(source.parent, made)
+        differing = None if source is None else _differing(source.parent, folder)
     return ImageResult(
         destination, made.signer, engine, made.files, made.sev_snp, made.tdx, differing
     )
@@ -210,12 +210,12 @@ def _describe(folder: Path, lock: Lock, unpacked_bytes: int) -> ImageDescription
     )
 
 
-def _differing(image: Path, made: ImageDescription) -> list[str] | None:
-    """Judged by the other image's files, since nobody vouches for its description."""
+def _differing(image: Path, made: Path) -> list[str] | None:
+    """Judged by the other image's files, since nobody vouches for what its description says."""
     if not (image / DESCRIPTION_FILE).exists():
         return None
     return [
         name
-        for name, digest in made.files.items()
-        if not (image / name).is_file() or sha256_file(image / name) != digest
+        for name in (*BOOT_FILES, DESCRIPTION_FILE)
+        if not (image / name).is_file() or sha256_file(image / name) != sha256_file(made / name)
     ]

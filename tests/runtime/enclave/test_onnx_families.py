@@ -97,14 +97,19 @@ def test_it_gives_the_stock_tokens(name, case):
 def test_clients_of_different_lengths_each_get_their_own_answer(case, monkeypatch):
     monkeypatch.setattr(onnx_engine, "_TOKENS_AT_ONCE", 4)
     engine = onnx_engine.OnnxEngine(opened(case.package))
-    texts = [prompts(1 + n % 2, 5 + 7 * n, seed=n) for n in range(3)]
+    texts = [prompts(1 + n % 2, length, seed=n) for n, length in enumerate((5, 12, 12, 19))]
     pasts = [
         engine.run(Tokens(ids[:, :-2].numpy(), None, None), "float32", None, True)[1]
         for ids in texts
     ]
     for index in (-2, -1):
         steps = [Tokens(ids[:, [index]].numpy(), None, None) for ids in texts]
-        results = engine.run_together(list(map(Call, steps, ["float32"] * 3, pasts)))
+        calls = list(map(Call, steps, ["float32"] * 4, pasts))
+        # Llama 4 counts its past, so only calls with as long a one may share a pass.
+        pads = engine.batching("float32").pads_pasts
+        assert pads == (case.stock.config.model_type != "llama4_text")
+        groups = [calls] if pads else [calls[:1], calls[1:3], calls[3:]]
+        results = [result for group in groups for result in engine.run_together(group)]
         pasts = [state for _, state in results]
         for ids, result in zip(texts, results, strict=True):
             hidden = case.stock(ids, output_hidden_states=True).hidden_states[case.depth]

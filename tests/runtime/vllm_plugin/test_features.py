@@ -3,9 +3,10 @@
 import re
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from support.adapters import save_adapter
-from support.under_vllm.models import OPEN_LAYERS, assert_same, greedy, prompt
+from support.under_vllm.models import OPEN_LAYERS, assert_same, greedy, prompt, source_and_package
 from support.under_vllm.releases import NEWEST, QUICK
 
 pytestmark = pytest.mark.system
@@ -48,10 +49,17 @@ def set_up(request):
 
 
 @pytest.fixture(scope="module")
-def results(set_up, vllm, wide_llama, tmp_path_factory):
+def models(set_up, wide_llama, tmp_path_factory):
+    if set_up == (NEWEST, "vllm"):  # It leaves Llama to transformers, and has code for Mistral.
+        return source_and_package(tmp_path_factory.mktemp("own"), "mistral", sliding_window=None)
+    return wide_llama
+
+
+@pytest.fixture(scope="module")
+def results(set_up, vllm, models, tmp_path_factory):
     """The plain model's, and the package's."""
     (release, backend), adapter = set_up, tmp_path_factory.mktemp("adapter")
-    save_adapter(adapter, wide_llama[0], layers_to_transform=OPEN_LAYERS)
+    save_adapter(adapter, models[0], layers_to_transform=OPEN_LAYERS)
     options = {
         "model_impl": backend,
         "enable_lora": True,
@@ -62,7 +70,7 @@ def results(set_up, vllm, wide_llama, tmp_path_factory):
         "num_gpu_blocks_override": 7,
     }
     both = []
-    for model in wide_llama:
+    for model in models:
         with vllm(release).engine(model, **options) as engine:
             both.append(use_every_feature(engine, adapter) | engine.describe())
     return both
@@ -80,10 +88,11 @@ def test_a_feature_gives_the_stock_tokens(results, feature):
     assert_same(ours[feature], stock[feature])
 
 
-def test_stock_vllm_agrees_with_transformers(results, wide_stock):
+def test_stock_vllm_agrees_with_transformers(results, models):
     """Other tests compare with transformers, which is quicker to ask."""
-    assert results[0]["chunked prefill"][0]["tokens"] == greedy(wide_stock, SHARED, 2)
-    assert results[0]["continuous batching"][1]["tokens"] == greedy(wide_stock, prompt(9), 6)
+    stock = AutoModelForCausalLM.from_pretrained(models[0])
+    assert results[0]["chunked prefill"][0]["tokens"] == greedy(stock, SHARED, 2)
+    assert results[0]["continuous batching"][1]["tokens"] == greedy(stock, prompt(9), 6)
 
 
 def test_the_package_has_the_runner_and_backend_asked_for_and_no_sealed_layer(set_up, results):

@@ -127,11 +127,12 @@ def test_kin_do_not_ship_open_what_the_other_seals(kin, first, second):
 
 @pytest.mark.parametrize("second", ["base", "other"])
 def test_no_tensor_is_read_twice_to_be_hashed(kin, second, monkeypatch):
+    save_base_and_victim(kin)  # An audit needs a model that predicts something.
     semiopen.pack(kin / "one", kin / "first", layers=2)
     hashed, real = [], checkpoint.tensor_sha256
     monkeypatch.setattr(checkpoint, "tensor_sha256", lambda t: hashed.append(t) or real(t))
     audit = {"max_recovery": 0.99, "attacks": "table", "private_base": second == "other", **SMALL}
-    semiopen.pack(kin / second, kin / "second", layers=2, **audit)
+    semiopen.pack(kin / second, kin / "second", layers=2, data=kin / "text.txt", **audit)
     # An adapter's model is one checkpoint, and its base is another.
     counts = Counter(tensor.spec.name for tensor in hashed)
     assert set(counts.values()) == {1 if second == "base" else 2}

@@ -55,10 +55,10 @@ def gather(source: Path, lock: Lock | None, engine: recipe.Engine, kept: Path) -
             raise IntegrityError(f"{package.path} changed as it was read.", _COPY_AGAIN)
         digests[package.file_name] = digest
     for name, wheel in wheels.items():
-        if pins[name].digests and digests[wheel.file_name] not in pins[name].digests:
+        if digests[wheel.file_name] not in pins[name].digests:
             raise IntegrityError(
                 f"{wheel.path} does not have the hash that this semiopen pins for {pins[name]}.",
-                "Fetch it again from PyPI.",
+                "Fetch it again.",
             )
     return Inputs(
         {name: replace(deb, path=kept / deb.file_name) for name, deb in debs.items()},

@@ -26,7 +26,7 @@ _TORCH_REQUIREMENTS = Path(__file__).with_name("torch-requirements.txt")
 class Pin:
     name: str
     version: str
-    digests: tuple[str, ...]  # Empty for torch, which only an image's lock pins by hash.
+    digests: tuple[str, ...]
 
     def __str__(self) -> str:
         return f"{self.name}=={self.version}"
