@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import warnings
+from unittest import mock
 
 import pytest
 
@@ -61,7 +62,10 @@ def refused(tmp_path, tmp_path_factory):
 
 @pytest.fixture
 def any_hash(monkeypatch):
-    pins = {name: dataclasses.replace(pin, digests=()) for name, pin in pins_for("onnx").items()}
+    pins = {
+        name: dataclasses.replace(pin, digests=(mock.ANY,))
+        for name, pin in pins_for("onnx").items()
+    }
     monkeypatch.setattr(gathering, "pins_for", lambda _: pins)
 
 

@@ -14,7 +14,7 @@ from semiopen.vendor_sdk.image.recipe import PYTHON_VERSION
 
 
 def fetch_wheels(pins: Collection[Pin], folder: Path) -> None:
-    # torch goes alone, since pip takes hashes for all of a list or for none.
+    # torch goes alone, since its failure has a remedy of its own.
     if torch := [pin for pin in pins if pin.name == TORCH]:
         _download(torch, folder, TORCH_HINT)
     others = [pin for pin in pins if pin.name != TORCH]
