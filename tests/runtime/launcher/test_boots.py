@@ -5,7 +5,6 @@ import lzma
 import re
 import shlex
 import shutil
-import signal
 import socket
 import subprocess
 import urllib.request
@@ -121,8 +120,7 @@ def test_it_serves_the_stock_logits_and_runs_none_of_the_hosts_bytecode(site, st
     with urllib.request.urlopen(f"http://{metrics}/metrics") as page:
         assert f"semiopen_enclave_tokens_total {used}\n" in page.read().decode()
 
-    server.process.send_signal(signal.SIGINT)
-    assert server.wait() == 0
+    assert server.stop() == 0
     assert 0 < site.state(license_id).spent == used
     log = (tmp_path / "enclave.log").read_text()
     assert "It has 2 vCPUs" in log

@@ -30,6 +30,12 @@ def site(source, tmp_path_factory):
         yield site
 
 
+def heed_the_terminal():
+    """Tests that run in the background, or under nohup, would pass on that these are ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def launch(site, license, *options, before="", file=None):
     folder = site.folder / f"vm-{next(_numbers)}"
     qemu, file = stand_in(folder, site.root, before), file or folder / "enclave.json"
@@ -37,6 +43,7 @@ def launch(site, license, *options, before="", file=None):
         site.customer_home,
         *("enclave", "launch", site.image, site.package, "--license", license, "--emulate"),
         *("--qemu", qemu, "--connection-file", file, "--listen", "127.0.0.1:0", *options),
+        preexec_fn=heed_the_terminal,
     )
     server.file, server.vm = file, lambda: int((folder / "pid").read_text())
     return server

@@ -63,9 +63,9 @@ def test_it_holds_all_that_the_guest_and_its_engine_import_and_only_the_enclave(
         assert pinned.partition("+")[0] == tested.partition("+")[0], "Run tools/lock_bundle.py."
 
 
-def test_every_wheel_but_torch_is_pinned_by_hash():
+def test_every_wheel_is_pinned_by_hash():
     pins = pins_for("onnx") | pins_for("torch")
-    assert [name for name, pin in pins.items() if not pin.digests] == ["torch"]
+    assert [name for name, pin in pins.items() if not pin.digests] == []
     assert pins["torch"].version.endswith("+cpu")
 
 
