@@ -23,7 +23,7 @@ _MODULES = ("semiopen", "semiopen.runtime.enclave.entry_points.child")
 class ForkedPopen(subprocess.Popen):
     def _execute_child(self, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest):
         is_ours = list(args[:3]) == _MODULE_COMMAND and args[3] in _MODULES
-        if not (is_on and is_ours and "torch" in sys.modules) or "serve" in args:
+        if not (is_on and is_ours and "torch" in sys.modules) or {"serve", "launch"} & {*args}:
             super()._execute_child(
                 args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest
             )

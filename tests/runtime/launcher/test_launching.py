@@ -126,14 +126,15 @@ def test_a_fault_of_the_launchers_own_still_returns_the_lease(site):
 @pytest.mark.parametrize(
     ("before", "cause"),
     [
-        ("import time; time.sleep(600)", "did not start within 3 seconds. It said nothing."),
+        ("", "did not start within 3 seconds. It said nothing."),
         ("print('\\x1b[2JNo\\x07 room'); sys.exit()", "It last said: No\ufffd room"),
         ("channel.sendall(b'{}\\n')", "not in the semiopen.guest-message format"),
         ("channel.sendall(bytes(600_000))", "is over 524,288 bytes"),
     ],
 )
 def test_a_vm_that_misbehaves_is_ended_with_a_diagnosis(site, before, cause):
-    patience = 3 if "sleep" in before else 600
+    patience = 600 if before else 3
+    before += "\nimport time; time.sleep(600)"
     server = launch(site, site.issue()[1], "--boot-seconds", patience, before=before)
     assert server.wait() == 1
     assert cause in server.log
