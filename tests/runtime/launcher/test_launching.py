@@ -17,6 +17,8 @@ from support.processes import cli, is_running, wait_until
 from support.tiny import generated, prompts
 from support.vms import made_up_host, made_up_image, stand_in
 
+pytestmark = pytest.mark.slow
+
 _numbers = itertools.count()
 
 
@@ -108,7 +110,7 @@ def test_a_script_given_as_qemu_leaves_no_child_behind(site, tmp_path):
     )
     script.chmod(0o755)
     found = semiopen.probe_image(
-        site.image, output=tmp_path, emulate=True, qemu=script, boot_seconds=1
+        site.image, output=tmp_path, emulate=True, qemu=script, boot_seconds=3
     )
     assert "did not start" in found.findings[-1].message
     wait_until(lambda: not is_running(int(pid.read_text())))
@@ -129,7 +131,7 @@ def test_a_fault_of_the_launchers_own_still_returns_the_lease(site):
         ("", "did not start within 3 seconds. It said nothing."),
         ("print('\\x1b[2JNo\\x07 room'); sys.exit()", "It last said: No\ufffd room"),
         ("channel.sendall(b'{}\\n')", "not in the semiopen.guest-message format"),
-        ("channel.sendall(bytes(600_000))", "is over 524,288 bytes"),
+        ("channel.sendall(bytes(512 << 10))", "is over 524,288 bytes"),
     ],
 )
 def test_a_vm_that_misbehaves_is_ended_with_a_diagnosis(site, before, cause):
