@@ -18,6 +18,7 @@ KERNEL_FILE = "vmlinuz"
 INITRD_FILE = "initrd"
 CMDLINE_FILE = "cmdline"  # One line of ASCII, with no line break after it.
 BOOT_FILES = (SNP_FIRMWARE_FILE, TDX_FIRMWARE_FILE, KERNEL_FILE, INITRD_FILE, CMDLINE_FILE)
+GUEST_FEATURES = 1  # SEV-SNP is on and no optional feature is, as QEMU starts a VM by default.
 
 _MAX_DESCRIPTION_BYTES = 1 << 20
 

@@ -40,6 +40,10 @@ def split_tcb(product: str, packed: bytes) -> dict[str, int]:
     return {part: packed[index] for part, index in TCB_LAYOUTS[product].items()}
 
 
+def higher_tcb(ours: Tcb, theirs: Tcb) -> Tcb:
+    return ours | {part: max(level, ours.get(part, 0)) for part, level in theirs.items()}
+
+
 def bits_of(mask: int) -> list[int]:
     return [bit for bit in range(mask.bit_length()) if mask >> bit & 1]
 
@@ -86,7 +90,7 @@ class HardwarePolicy(Record):
         if measurement in self.measurements:
             return []
         failure = f"The measurement {measurement} is not one that the licence lists."
-        if _without_rtmr0(measurement) in map(_without_rtmr0, self.measurements):
+        if without_rtmr0(measurement) in map(without_rtmr0, self.measurements):
             failure += (
                 " Only its RTMR 0 differs, which depends on the VM's memory, processors and "
                 "devices, and on QEMU's version."
@@ -116,7 +120,7 @@ class HardwarePolicy(Record):
         failures, floors = [], dict(self.tcb_floors[product])
         variants = self.variant_floors.get(product, {})
         if variant is not None and variant in variants:
-            floors |= {part: max(n, floors.get(part, 0)) for part, n in variants[variant].items()}
+            floors = higher_tcb(floors, variants[variant])
         elif variants:
             which = f"{product}/{variant}" if variant else f"an unknown variant of {product}"
             failures.append(f"The licence sets TCB floors by variant, but none for {which}.")
@@ -157,7 +161,7 @@ class HardwarePolicy(Record):
         return failures
 
 
-def _without_rtmr0(measurement: str) -> list[str]:
+def without_rtmr0(measurement: str) -> list[str]:
     mrtd, *rtmrs = measurement.split(":")
     return [mrtd, *rtmrs[1:]]
 

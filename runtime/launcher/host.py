@@ -1,13 +1,14 @@
 """What this host offers a confidential VM, going by its kernel's own files."""
 
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from semiopen.formats.tee.hardware_policy import SEV_SNP, TDX
 from semiopen.formats.tee.snp_report import product_of_cpu
 from semiopen.runtime.doctor.findings import Notes
+from semiopen.runtime.enclave.attestation.machine import cpu_in
+from semiopen.runtime.enclave.guest.memory import available_in
 
 _SWITCHES = {
     SEV_SNP: "sys/module/kvm_amd/parameters/sev_snp",
@@ -33,10 +34,8 @@ class Host:
 
     @property
     def product(self) -> str | None:
-        found = re.search(
-            r"^cpu family\s*: (\d+)\nmodel\s*: (\d+)$", self._read("proc/cpuinfo"), re.M
-        )
-        return product_of_cpu(int(found[1]), int(found[2])) if found else None
+        cpu = cpu_in(self._read("proc/cpuinfo"))
+        return product_of_cpu(*cpu) if cpu else None
 
     @property
     def quote_service(self) -> dict[str, str]:
@@ -53,10 +52,10 @@ class Host:
                 notes.problem(f"This host has no /{name}.", None)
             elif not os.access(device, os.R_OK | os.W_OK):
                 notes.problem(f"This user may not use /{name}.", "Join its group, or run as root.")
-        free = re.search(r"^MemAvailable: *(\d+) kB$", self._read("proc/meminfo"), re.M)
-        if free and int(free[1]) < memory_gib << 20:
+        free = available_in(self._read("proc/meminfo"))
+        if free is not None and free < memory_gib << 30:
             notes.problem(
-                f"This host has {int(free[1]) / 2**20:.1f} GiB free, of {memory_gib} needed.",
+                f"This host has {free / 2**30:.1f} GiB free, of {memory_gib} needed.",
                 "A confidential VM's memory cannot be swapped. Free some, or lower --memory-gib.",
             )
 

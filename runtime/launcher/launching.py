@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +131,7 @@ class _Launch:
 
 
 def _prepare(given: dict[str, Any]) -> _Launch:
-    options = VmOptions(**{f.name: given[f.name] for f in fields(VmOptions) if f.name in given})
+    options = VmOptions.among(given)
     package = open_package(user_path(given["package"]).absolute())
     license = read_license(given["license"])
     license.require_covers(package)

@@ -1,15 +1,17 @@
 """Choosing a VM's shape, and finding what stands in its way before anything is started."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.files import StrPath
-from semiopen.formats.image.description import Image, open_image
+from semiopen.formats.image.description import GUEST_FEATURES, Image, open_image
 from semiopen.formats.licensing.license import License
 from semiopen.formats.package.manifest import SHARD_FILE
 from semiopen.formats.package.signed import SignedPackage
-from semiopen.formats.tee.hardware_policy import HARDWARE_KINDS, SEV_SNP, TDX
+from semiopen.formats.tee.hardware_policy import HARDWARE_KINDS, SEV_SNP, TDX, without_rtmr0
 from semiopen.runtime.doctor.findings import Finding, Notes
 from semiopen.runtime.enclave.guest.memory import least_bytes
 from semiopen.runtime.launcher.host import Host
@@ -17,7 +19,6 @@ from semiopen.runtime.launcher.qemu import EMULATED_CPU, PROGRAM, Qemu
 
 # QEMU's models, newest first. A processor can stand in for its own and for those after it.
 _CPU_MODELS = ("EPYC-Turin", "EPYC-Genoa", "EPYC-Milan", "EPYC-v4")
-_GUEST_FEATURES = 1  # SNP alone, which is all that QEMU asks for by default.
 _QEMU_NEEDS = {SEV_SNP: ("sev-snp-guest", (9, 1)), TDX: ("tdx-guest", (10, 1))}
 _KERNEL_BYTES = 384 << 20
 _KERNEL_SHARE = 0.08  # Of all memory, for its page tables and the buffers that devices go through.
@@ -36,6 +37,11 @@ class VmOptions:
     memory_gib: int | None = None
     qemu: StrPath | None = None
     boot_seconds: int = 600
+
+    @classmethod
+    def among(cls, given: Mapping[str, Any]) -> Self:
+        """From a command's keywords, which name other things too."""
+        return cls(**{each.name: given[each.name] for each in fields(cls) if each.name in given})
 
     def __post_init__(self) -> None:
         if self.tee not in (None, *HARDWARE_KINDS):
@@ -180,13 +186,13 @@ def _check_listed(
     policy = license.terms.hardware if license else None
     if tee == TDX:
         tdx = image.description.tdx
-        registers = [each.split(":") for each in policy.measurements] if policy else []
-        is_listed = [tdx.mrtd, tdx.rtmr1, tdx.rtmr2] in [each[:1] + each[2:] for each in registers]
+        registers = map(without_rtmr0, policy.measurements if policy else [])
+        is_listed = [tdx.mrtd, tdx.rtmr1, tdx.rtmr2] in registers
     else:
         predicted = {
             (each.vcpus, each.cpu): each.measurement
             for each in image.description.sev_snp
-            if each.guest_features == _GUEST_FEATURES
+            if each.guest_features == GUEST_FEATURES
         }
         if (vcpus, cpu) not in predicted:
             counts, models = (

@@ -1,7 +1,7 @@
 """`enclave probe`: booting an image with no cargo, to learn what its hardware says of it."""
 
 import time
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 from semiopen.formats.files import StrPath, user_path, write_private
@@ -58,8 +58,7 @@ def probe_image(
         image: This is the folder that `build_image` wrote.
         package: With this folder, the VM gets the memory that its launch would.
     """
-    given = dict(locals())
-    options = VmOptions(**{each.name: given[each.name] for each in fields(VmOptions)})
+    options = VmOptions.among(locals())
     signed = None if package is None else open_package(user_path(package).absolute())
     licensed = None if license is None else read_license(license)
     plan = make_plan(image, signed, licensed, options, Host())

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
@@ -33,12 +33,16 @@ def check_output(output: Path, overwrite: bool, must_survive: Sequence[Path]) ->
         raise SemiOpenError(
             f"{output} holds a package already.", "Choose another folder, or pass --overwrite."
         )
-    ours = {SIGNATURE_FILE, *open_package(output).digests}
+    refuse_strays(output, {SIGNATURE_FILE, *open_package(output).digests}, "package")
+
+
+def refuse_strays(output: Path, ours: Collection[str], kind: str) -> None:
+    """Raise if replacing `output`, which holds a `kind`, would lose a file that is not `ours`."""
     for path in output.rglob("*"):
         name = path.relative_to(output).as_posix()
         if not (path.is_dir() or name in ours or is_disposable(name)):
             raise SemiOpenError(
-                f"{output} also holds {name!r}, which is no part of the package and would be lost.",
+                f"{output} also holds {name!r}, which is no part of the {kind} and would be lost.",
                 "Move it away, or choose another folder.",
             )
 

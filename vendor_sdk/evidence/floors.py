@@ -14,6 +14,7 @@ from semiopen.formats.tee.hardware_policy import (
     HardwarePolicy,
     Tcb,
     bits_of,
+    higher_tcb,
 )
 from semiopen.vendor_sdk.evidence.typed_values import choose, plain_hex, quoted, require_kind
 
@@ -33,9 +34,12 @@ class Floor:
     def raised_to(self, other: "Floor") -> "Floor":
         """The higher of each level, and the bits of both."""
         return Floor(
-            _higher(self.levels, other.levels),
+            higher_tcb(self.levels, other.levels),
             self.variants
-            | {name: _higher(self.variants.get(name, {}), n) for name, n in other.variants.items()},
+            | {
+                name: higher_tcb(self.variants.get(name, {}), n)
+                for name, n in other.variants.items()
+            },
             self.bits | {name: self.bits.get(name, set()) | n for name, n in other.bits.items()},
         )
 
@@ -47,10 +51,6 @@ class Floor:
             | {name: self.variants.get(name, {}) | n for name, n in other.variants.items()},
             self.bits | other.bits,
         )
-
-
-def _higher(ours: Tcb, theirs: Tcb) -> Tcb:
-    return ours | {part: max(level, ours.get(part, 0)) for part, level in theirs.items()}
 
 
 def floors_of(policy: HardwarePolicy) -> dict[str, Floor]:

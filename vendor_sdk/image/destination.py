@@ -4,8 +4,7 @@ from pathlib import Path
 
 from semiopen.formats.errors import FormatError, SemiOpenError
 from semiopen.formats.image.description import BOOT_FILES, DESCRIPTION_FILE
-from semiopen.formats.package.file_kinds import is_disposable
-from semiopen.runtime.packages.staging import is_vacant
+from semiopen.runtime.packages.staging import is_vacant, refuse_strays
 from semiopen.vendor_sdk.image.inputs.lock import INPUTS_FOLDER, LOCK_FILE, ROOT_KEY_FILE, read_lock
 from semiopen.vendor_sdk.image.sbom import SBOM_FILE
 
@@ -29,10 +28,4 @@ def check_destination(output: Path, overwrite: bool) -> None:
         )
     ours = {*BOOT_FILES, DESCRIPTION_FILE, SBOM_FILE}
     ours |= {f"{INPUTS_FOLDER}/{name}" for name in (*lock.packages, LOCK_FILE, ROOT_KEY_FILE)}
-    for path in output.rglob("*"):
-        name = path.relative_to(output).as_posix()
-        if not (path.is_dir() or name in ours or is_disposable(name)):
-            raise SemiOpenError(
-                f"{output} also holds {name!r}, which is no part of the image and would be lost.",
-                "Move it away, or choose another folder.",
-            )
+    refuse_strays(output, ours, "image")

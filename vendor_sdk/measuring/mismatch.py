@@ -10,11 +10,16 @@ from typing import Any, NamedTuple
 from sevsnpmeasure.vmm_types import VMMType
 
 from semiopen.formats.errors import FormatError
-from semiopen.formats.image.description import SNP_FIRMWARE_FILE, TDX_FIRMWARE_FILE, Image
+from semiopen.formats.image.description import (
+    GUEST_FEATURES,
+    SNP_FIRMWARE_FILE,
+    TDX_FIRMWARE_FILE,
+    Image,
+)
 from semiopen.vendor_sdk.measuring import tdx
 from semiopen.vendor_sdk.measuring.boot_files import Payload
 from semiopen.vendor_sdk.measuring.kernel import authenticode, with_rewritten_header
-from semiopen.vendor_sdk.measuring.prediction import CPUS, GUEST_FEATURES
+from semiopen.vendor_sdk.measuring.prediction import CPUS
 from semiopen.vendor_sdk.measuring.snp import KernelHashes, SnpFirmware, launch_digests
 
 _LAUNCH = "Start the VM with `semiopen enclave launch`, or with the options that its --print shows."

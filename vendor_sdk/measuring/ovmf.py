@@ -21,6 +21,10 @@ _MAX_UNPACKED_BYTES = 128 << 20
 _LZMA_SECTION = UUID("ee4e5898-3914-4259-9d6e-dc7bd79403cf").bytes_le
 
 
+def uefi_text(text: str) -> bytes:
+    return f"{text}\0".encode("utf-16-le")
+
+
 def read_ovmf(path: Path) -> Any:
     """sev-snp-measure's view of the file: its bytes, and the tables at its end."""
     size = len(read_given(path, _MAX_BYTES, "The firmware"))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from semiopen.formats.errors import FormatError
 from semiopen.formats.image.description import (
+    GUEST_FEATURES,
     SNP_FIRMWARE_FILE,
     TDX_FIRMWARE_FILE,
     HashesTable,
@@ -19,7 +20,6 @@ from semiopen.vendor_sdk.measuring.snp import KernelHashes, SnpFirmware, launch_
 
 VCPUS = (1, 2, 4, 8, 16, 32, 64)
 CPUS = ("EPYC-v4", "EPYC-Milan", "EPYC-Genoa", "EPYC-Turin")
-GUEST_FEATURES = 1  # SEV-SNP is on, and no optional feature is.
 
 _OLDEST_LINUX = (6, 9)
 

@@ -3,6 +3,8 @@
 import struct
 from uuid import UUID
 
+from semiopen.vendor_sdk.measuring.ovmf import uefi_text
+
 MARK = 0x5E31_09E4_5E31_09E4  # The probe puts this in RAX, and then spins.
 
 _CODE = b"\x48\xb8" + MARK.to_bytes(8, "little") + b"\xeb\xfe"  # mov rax, MARK; jmp $
@@ -30,22 +32,18 @@ def option_rom() -> bytes:
 
 def boot_variables(file_name: str) -> bytes:
     """OVMF's file of variables, whose one boot option is this file beside the kernel."""
-    name = _utf16(file_name)
+    name = uefi_text(file_name)
     # Each step of a device path starts with its type, its subtype and its size.
     path = struct.pack("<BBH16sBBH", 4, 3, 20, _BESIDE_THE_KERNEL, 4, 4, 4 + len(name))
     path += name + struct.pack("<BBH", 0x7F, 0xFF, 4)
     is_active, is_stored_and_visible = 1, 7
     option = struct.pack("<IH", is_active, len(path)) + name + path
-    variables = {_utf16("Boot0100"): option, _utf16("BootOrder"): struct.pack("<H", 0x100)}
+    variables = {uefi_text("Boot0100"): option, uefi_text("BootOrder"): struct.pack("<H", 0x100)}
     return b"".join(
         struct.pack(f"<I{len(key)}s16s", len(key), key, _GLOBAL_VARIABLES)
         + struct.pack(f"<II{len(value)}s", is_stored_and_visible, len(value), value)
         for key, value in variables.items()
     )
-
-
-def _utf16(text: str) -> bytes:
-    return f"{text}\0".encode("utf-16-le")
 
 
 def _program(subsystem: int) -> bytes:

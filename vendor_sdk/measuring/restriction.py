@@ -7,7 +7,7 @@ things that it runs. The edit changes no instruction: it deletes drivers, and sp
 import lzma
 
 from semiopen.formats.errors import FormatError
-from semiopen.vendor_sdk.measuring.ovmf import TPM_DRIVER, Drivers, unpack_drivers
+from semiopen.vendor_sdk.measuring.ovmf import TPM_DRIVER, Drivers, uefi_text, unpack_drivers
 
 _DELETED_DRIVERS = (
     # PciBusDxe runs a card's option ROM, and every disk and keyboard is reached through it.
@@ -43,12 +43,8 @@ def restrict(firmware: bytes) -> bytes:
             code[body.start - 1] = _DELETED
             code[body] = bytes(len(code[body]))
     for name in _SPOILED_NAMES:
-        code = code.replace(_utf16(name), _utf16(name[:-1] + _OUT_OF_REACH))
+        code = code.replace(uefi_text(name), uefi_text(name[:-1] + _OUT_OF_REACH))
     return firmware if code == drivers.code else _repacked(firmware, drivers, code)
-
-
-def _utf16(name: str) -> bytes:
-    return f"{name}\0".encode("utf-16-le")
 
 
 def _repacked(firmware: bytes, drivers: Drivers, code: bytearray) -> bytes:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from semiopen.formats.errors import FormatError
-from semiopen.vendor_sdk.measuring.ovmf import PAGE_BYTES, read_ovmf, unpack_drivers
+from semiopen.vendor_sdk.measuring.ovmf import PAGE_BYTES, read_ovmf, uefi_text, unpack_drivers
 
 INITRD_FIRST = "initrd=initrd {}"
 INITRD_LAST = "{} initrd=initrd"
@@ -114,7 +114,7 @@ def rtmr2_events(load_options_sha384: bytes, initrd_sha384: bytes) -> list[bytes
 
 def load_options_sha384(line: str) -> bytes:
     """The digest of the command line, in the form in which the firmware hands it to the kernel."""
-    return hashlib.sha384(f"{line}\0".encode("utf-16-le")).digest()
+    return hashlib.sha384(uefi_text(line)).digest()
 
 
 def replay(events: Iterable[bytes]) -> str:

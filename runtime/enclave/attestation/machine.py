@@ -92,11 +92,16 @@ def _product_of(family: int, model: int) -> str:
     return product
 
 
+def cpu_in(cpuinfo: str) -> tuple[int, int] | None:
+    """The processor's family and model, from the text of /proc/cpuinfo."""
+    found = re.search(r"^cpu family\s*: (\d+)\nmodel\s*: (\d+)$", cpuinfo, re.M | re.ASCII)
+    return (int(found[1]), int(found[2])) if found else None
+
+
 def _cpu_of_this_machine() -> tuple[int, int]:
-    found = re.search(rb"^cpu family\s*: (\d+)\nmodel\s*: (\d+)$", _CPUINFO.read_bytes(), re.M)
-    if found is None:
+    if (cpu := cpu_in(_CPUINFO.read_text(errors="replace"))) is None:
         raise EnclaveError(f"Neither the report nor {_CPUINFO} names the processor.")
-    return int(found[1]), int(found[2])
+    return cpu
 
 
 def _describe_tdx(data: bytes) -> OwnReport:

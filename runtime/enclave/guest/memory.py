@@ -17,9 +17,14 @@ def least_bytes(shard_bytes: int) -> int:
     return _SHARD_COPIES * shard_bytes + _ENGINE_BYTES + _LEAST_SPARE_BYTES
 
 
+def available_in(meminfo: str) -> int | None:
+    """The bytes that can be had, from the text of /proc/meminfo."""
+    found = re.search(r"^MemAvailable: *(\d+) kB$", meminfo, re.M)
+    return int(found[1]) << 10 if found else None
+
+
 def available_bytes() -> int:
-    found = re.search(r"^MemAvailable: *(\d+) kB$", Path("/proc/meminfo").read_text(), re.M)
-    return int(found[1]) << 10 if found else 0
+    return available_in(Path("/proc/meminfo").read_text()) or 0
 
 
 def limits_within(available: int, shard_bytes: int) -> Limits:
