@@ -7,6 +7,8 @@ VARIABLES = {
     "their own fine-tunes. By default it is `semiopen` in the platform's user data folder.",
     "SEMIOPEN_PASSPHRASE_FILE": "This file holds the key store's passphrase. Without it, the "
     "passphrase is asked for on the terminal.",
+    "SEMIOPEN_LEDGER": "The ledger is in the PostgreSQL database at this URL, when no `ledger` is "
+    "given. By default it is a SQLite file in the home.",
     "SEMIOPEN_LICENSE": "This licence file is used when no `license` is given.",
     "SEMIOPEN_ENCLAVE": "These connection files, separated by colons, are used when no `enclave` "
     "is given.",

@@ -12,7 +12,16 @@ from typing import Annotated, Any, Self
 from cryptography.hazmat.primitives import hpke
 from pydantic import ConfigDict, Field, StringConstraints
 
-from semiopen.formats.documents import Base64, Count, Document, OpenRecord, RandomId, Record, Sha256
+from semiopen.formats.documents import (
+    Base64,
+    Count,
+    Document,
+    OpenRecord,
+    RandomId,
+    Record,
+    Sha256,
+    since,
+)
 from semiopen.formats.errors import GrantError
 from semiopen.formats.protocols import LEASE_BINDING_PROTOCOL, RELEASE_PROTOCOLS, Choice, agree
 from semiopen.formats.signing import Envelope, PublicKey
@@ -20,6 +29,9 @@ from semiopen.formats.signing import Envelope, PublicKey
 SIMULATED = "simulated"
 MAX_MESSAGE_BYTES = 256 << 10
 MAX_TRANSIT_SECONDS = 30 * 86_400  # For an answer that is carried by hand.
+# An allowance of this size is metered, and never gets smaller. It is a count like any other, so
+# that every released enclave reads it.
+UNLIMITED = 2**53 - 1
 KEY_WRAPPING = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 TeeName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9-]{1,32}$")]
@@ -54,6 +66,13 @@ class Challenge(Document):
     protocols: list[Count] = Field(default_factory=lambda: [*RELEASE_PROTOCOLS])
 
 
+class Demand(Record):
+    """From this the vendor bills, and chooses the size of the lease."""
+
+    used_tokens: Count  # In the enclave's whole life.
+    wanted_tokens: Count  # It needs to hold this many for the calls that are waiting.
+
+
 class Claims(Record):
     """What the enclave says of itself. Its evidence binds every field."""
 
@@ -67,11 +86,12 @@ class Claims(Record):
     tls_certificate_sha256: Sha256
     enclave_key: Annotated[Base64, Field(max_length=200)]  # Signs the statement at the end.
     unused_tokens: Count  # Carried over from the lease before.
+    demand: Demand | None = since(2, None)  # Without it, the enclave gets a whole lease.
 
     @property
     def report_data(self) -> bytes:
         """The 64 bytes that go into the evidence."""
-        fields = (
+        fields = [
             b"semiopen.request.v1",
             bytes.fromhex(self.nonce),
             self.hpke_key,
@@ -83,7 +103,9 @@ class Claims(Record):
             bytes.fromhex(self.tls_certificate_sha256),
             self.enclave_key,
             self.unused_tokens.to_bytes(8, "big"),
-        )
+        ]
+        if demand := self.demand:
+            fields += [n.to_bytes(8, "big") for n in (demand.used_tokens, demand.wanted_tokens)]
         return hashlib.sha512(b"".join(len(f).to_bytes(4, "big") + f for f in fields)).digest()
 
     @property
@@ -108,6 +130,7 @@ class HolderProof(Document):
 
 class Request(Document):
     FORMAT = "semiopen.request"
+    VERSION = 2
 
     protocol: Count
     claims: Claims

@@ -6,15 +6,16 @@ from typing import Annotated, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from semiopen.formats.documents import Base64, Count, Document, Label, RandomId, Record
+from semiopen.formats.documents import Base64, Count, Document, Label, RandomId, Record, since
 from semiopen.formats.errors import FormatError
 from semiopen.formats.files import StrPath, read_given
-from semiopen.formats.licensing.key_release import SIMULATED, TeeName
+from semiopen.formats.licensing.key_release import SIMULATED, UNLIMITED, TeeName
 from semiopen.formats.package.signed import ExpectedPackage, SignedPackage
 from semiopen.formats.signing import Envelope, PublicKey, SigningKey
 from semiopen.formats.tee.hardware_policy import HARDWARE_KINDS, HardwarePolicy
 
 MAX_NONCES = 10_000
+MAX_BROKERS = 8
 MAX_LEASE_SECONDS = 366 * 86_400
 
 _MAX_FILE_BYTES = 1 << 20
@@ -51,6 +52,16 @@ class Terms(Document):
     lease_tokens: Annotated[Count, Field(ge=1)]
     lease_seconds: Annotated[int, Field(ge=1, le=MAX_LEASE_SECONDS)]
     broker: Broker | None
+    # They share the ledger of the first.
+    more_brokers: Annotated[list[Broker], Field(max_length=MAX_BROKERS - 1)] = since(2, [])
+
+    @property
+    def brokers(self) -> list[Broker]:
+        return [self.broker, *self.more_brokers] if self.broker else []
+
+    @property
+    def is_unlimited(self) -> bool:
+        return self.tokens == UNLIMITED
 
     @property
     def is_simulated(self) -> bool:

@@ -16,10 +16,15 @@ class Home:
     """Making one touches no file. Whoever needs both locks takes the ledger's first."""
 
     def __init__(
-        self, folder: StrPath | None = None, *, passphrase_file: StrPath | None = None
+        self,
+        folder: StrPath | None = None,
+        *,
+        passphrase_file: StrPath | None = None,
+        ledger: str | None = None,
     ) -> None:
         self.folder = home_folder() if folder is None else user_path(folder).absolute()
         self.keyring = Keyring(self.folder, passphrase_file or setting("SEMIOPEN_PASSPHRASE_FILE"))
+        self.ledger_url = ledger or setting("SEMIOPEN_LEDGER")
 
     @cached_property
     def ledger(self) -> "Ledger":

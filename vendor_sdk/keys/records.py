@@ -11,6 +11,8 @@ from semiopen.formats.documents import Base64, Count, Label, RandomId, Record, S
 from semiopen.formats.errors import KeyStoreError
 from semiopen.formats.package.manifest import Audit
 from semiopen.formats.signing import Envelope
+from semiopen.vendor_sdk.keys.broker_records import BrokerKeyRecord
+from semiopen.vendor_sdk.keys.mark_records import MarkRecord
 
 _V = TypeVar("_V")
 
@@ -70,6 +72,8 @@ class Catalog(Record):
     grant_keys: dict[Sha256, GrantKeyRecord] = Field(default_factory=dict)
     seals: dict[RandomId, SealRecord] = Field(default_factory=dict)
     holders: dict[RandomId, HolderRecord] = Field(default_factory=dict)
+    broker_keys: dict[Sha256, BrokerKeyRecord] = since(2, {})
+    marks: dict[RandomId, MarkRecord] = since(2, {})  # By the seal id of the marked copy.
     # When each seal or grant key was taken out of use. Its secret is kept.
     retired: dict[RandomId | Sha256, Count] = Field(default_factory=dict)
 
@@ -101,6 +105,8 @@ class StoreContents(Record):
                 grant_keys=_union(ours.grant_keys, theirs.grant_keys),
                 seals=_union(ours.seals, theirs.seals),
                 holders=_union(ours.holders, theirs.holders),
+                broker_keys=_union(ours.broker_keys, theirs.broker_keys),
+                marks=_union(ours.marks, theirs.marks),
                 retired=theirs.retired | ours.retired,
             ),
             secrets=_union(self.secrets, other.secrets),

@@ -10,6 +10,7 @@ from semiopen.formats.licensing.key_release import MAX_MESSAGE_BYTES, Lease, Sta
 from semiopen.formats.licensing.license import read_license
 from semiopen.formats.signing import SigningKey
 from semiopen.formats.text import read_carried
+from semiopen.vendor_sdk.administration import transfer
 from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions
 from semiopen.vendor_sdk.granting.air_gap import answer_file
 from semiopen.vendor_sdk.granting.granter import Granter
@@ -17,7 +18,6 @@ from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.keys.lookup import seal_in_use, seals_named
 from semiopen.vendor_sdk.ledger.books import Books
 from semiopen.vendor_sdk.ledger.records import GrantRecord, LicenseState
-from semiopen.vendor_sdk.licensing import transfer
 from semiopen.vendor_sdk.licensing.cautions import (
     warn_of_stranded,
     warn_of_unseen_revocation,

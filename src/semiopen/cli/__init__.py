@@ -11,6 +11,7 @@ import click
 import semiopen
 from semiopen.cli import (
     auditing,
+    broker,
     doctor,
     evidence,
     grant,
@@ -72,7 +73,7 @@ class _Group(click.Group):
         keys.keys,
         licenses.license,
         grant.grant,
-        serving.broker,
+        broker.broker,
         serving.enclave,
         evidence.evidence,
     ],

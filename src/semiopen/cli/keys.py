@@ -1,12 +1,11 @@
 """`semiopen keys`."""
 
 from pathlib import Path
-from typing import Any
 
 import click
 
 import semiopen
-from semiopen.cli import options
+from semiopen.cli import options, transfer
 from semiopen.cli.output import day, json_option, note, print_facts, print_json, print_table
 
 _backup_passphrase_file = click.option(
@@ -16,7 +15,7 @@ _backup_passphrase_file = click.option(
 )
 
 
-@click.group(invoke_without_command=True)
+@click.group(invoke_without_command=True, commands=[transfer.export_keys, transfer.import_keys])
 @json_option
 @click.pass_context
 def keys(context: click.Context, as_json: bool) -> None:
@@ -148,38 +147,3 @@ def restore(file: str, passphrase_file: str | None, backup_passphrase_file: str 
     store = semiopen.KeyStore(passphrase_file=passphrase_file)
     added = store.restore(file, backup_passphrase_file=backup_passphrase_file)
     click.echo(f"Keys added: {added}")
-
-
-_export_passphrase_file = click.option(
-    "--export-passphrase-file", metavar="FILE", help="This file holds the export's passphrase."
-)
-
-
-@keys.command("export")
-@click.argument("package")
-@click.option(
-    "-o", "--output", metavar="FILE", required=True, help="Write the export to this new file."
-)
-@options.passphrase_file
-@_export_passphrase_file
-def export_keys(
-    package: str, output: str, passphrase_file: str | None, export_passphrase_file: str | None
-) -> None:
-    """Move PACKAGE's keys and licences to a broker. The root key stays here."""
-    licensing = semiopen.Licensing(passphrase_file=passphrase_file)
-    count = licensing.export_keys(package, output, export_passphrase_file=export_passphrase_file)
-    click.echo(f"Licences exported: {count}")
-    note("Run `semiopen keys import` on one broker only. Grant and revoke there from now on.")
-    if export_passphrase_file is None:
-        note(f"Warning: {output} has no passphrase: whoever reads it can open the package.")
-
-
-@keys.command("import")
-@click.argument("file")
-@options.passphrase_file
-@_export_passphrase_file
-@click.option("--reopen", is_flag=True, help="Also take licences whose ledger was lost.")
-def import_keys(passphrase_file: str | None, **given: Any) -> None:
-    """Merge an export FILE into this broker's home. The broker need not stop."""
-    count = semiopen.Licensing(passphrase_file=passphrase_file).import_keys(**given)
-    click.echo(f"Licences imported: {count}")

@@ -36,6 +36,11 @@ allow_fewer_layers = click.option(
 passphrase_file = click.option(
     "--passphrase-file", metavar="FILE", help="Read the key store's passphrase from this file."
 )
+ledger = click.option(
+    "--ledger",
+    metavar="URL",
+    help="The ledger is in this PostgreSQL database.  [default: SEMIOPEN_LEDGER, or in the home]",
+)
 download = click.option(
     "--download/--no-download",
     default=True,

@@ -1,0 +1,28 @@
+"""`semiopen broker`."""
+
+from typing import Any
+
+import click
+
+import semiopen
+from semiopen.cli import options
+from semiopen.runtime.process.console import until_stopped
+
+
+@click.group()
+def broker() -> None:
+    """Release keys to licensed enclaves over HTTP."""
+
+
+@broker.command("serve")
+@click.option("--host", help="[default: 127.0.0.1]")
+@click.option("--port", type=click.IntRange(0, 65_535), help="0 picks one.  [default: 8750]")
+@click.option("--tls-certificate", metavar="FILE", help="PEM, with any chain after it.")
+@click.option("--tls-key", metavar="FILE", help="PEM, unless it is in the certificate's file.")
+@options.download
+@click.option("--max-requests-per-second", type=click.IntRange(1), help="[default: 200 an address]")
+@options.passphrase_file
+def serve_broker(**given: Any) -> None:
+    """Serve this home's keys and ledger."""
+    with until_stopped():
+        semiopen.serve_broker(**options.chosen(given))

@@ -1,0 +1,1 @@
+"""Carrying keys and licences from a builder to its brokers, and usage back."""

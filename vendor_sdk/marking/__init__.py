@@ -1,0 +1,1 @@
+"""Marking each customer's copy of a package, and tracing leaked weights to it."""
