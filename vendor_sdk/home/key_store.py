@@ -17,17 +17,23 @@ class KeyStore:
         home: This folder holds the keys and the ledger. By default it is SEMIOPEN_HOME.
         passphrase_file: This file holds the key store's passphrase, if it has one. By default it is
             SEMIOPEN_PASSPHRASE_FILE, and without that the terminal asks.
+        ledger: This is the URL of the PostgreSQL database that holds the ledger. By default it is
+            SEMIOPEN_LEDGER, and without that the ledger is in the home.
     """
 
     def __init__(
-        self, home: StrPath | None = None, *, passphrase_file: StrPath | None = None
+        self,
+        home: StrPath | None = None,
+        *,
+        passphrase_file: StrPath | None = None,
+        ledger: str | None = None,
     ) -> None:
-        self._home = Home(home, passphrase_file=passphrase_file)
+        self._home = Home(home, passphrase_file=passphrase_file, ledger=ledger)
         self.home, self._keyring = self._home.folder, self._home.keyring
 
     def catalog(self) -> Catalog:
         """Return every key's public facts. This needs no passphrase."""
-        return self._keyring.catalog()
+        return self._keyring.catalog().model_copy(deep=True)
 
     def is_protected(self) -> bool:
         """Tell whether the keys are under a passphrase."""

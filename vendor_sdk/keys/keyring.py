@@ -20,7 +20,7 @@ from semiopen.vendor_sdk.keys.records import (
     StoreContents,
 )
 from semiopen.vendor_sdk.keys.store_file import StoreFile
-from semiopen.vendor_sdk.keys.vault import VaultFile
+from semiopen.vendor_sdk.keys.vault import Passphrase
 
 _DAY = 86_400
 _GRANT_KEY_LIFE = 365 * _DAY
@@ -29,20 +29,38 @@ _GRANT_KEY_NOTICE = 30 * _DAY
 
 
 class Keyring:
-    """Hands out secrets, so it stays behind `KeyStore`. No method drops or overwrites a key."""
+    """Hands out secrets, so it stays behind `KeyStore`. No method drops or overwrites a key.
+
+    It is safe across threads, and each call sees every earlier write of any process. While the
+    file is unchanged, calls take constant time and share their results, which no one may alter.
+    """
 
     def __init__(self, home: Path, passphrase_file: StrPath | None) -> None:
         self.home, self.passphrase_file = home, passphrase_file
         self._store = StoreFile(home, passphrase_file)
-
-    def _peek(self) -> VaultFile:
-        return self._store.peek() if self._store.exists() else VaultFile(catalog=Catalog())
+        self._in_use: tuple[Catalog, set[str]] = Catalog(), set()
 
     def catalog(self) -> Catalog:
-        return self._peek().catalog
+        return self._store.peek().catalog
 
     def is_protected(self) -> bool:
-        return self._peek().locked is not None
+        return self._store.peek().locked is not None
+
+    def roles(self) -> dict[str, Role]:
+        """What this home is for each of its roots."""
+        contents = self.read()
+        return {root: contents.role(root) for root in contents.catalog.roots}
+
+    def grant_key_ends(self) -> dict[str, int]:
+        """For each root with a seal in use, when its last grant key ends, or 0 if it has none."""
+        catalog, (counted, roots) = self.catalog(), self._in_use
+        if counted is not catalog:
+            roots = {s.root for name, s in catalog.seals.items() if name not in catalog.retired}
+            self._in_use = catalog, roots
+        return {
+            root: max((key.not_after for key in _grant_keys(catalog, root).values()), default=0)
+            for root in sorted(roots)
+        }
 
     def use(self, fingerprint: str) -> None:
         with self._store.locked():
@@ -52,17 +70,16 @@ class Keyring:
             self._store.write(StoreContents(catalog=Catalog(signer=signer)).merged(contents))
 
     @property
-    def passphrase(self) -> bytes | None:
+    def passphrase(self) -> Passphrase | None:
         """Known once the store has been read."""
         return self._store.passphrase
 
-    def set_passphrase(self, ask: Callable[[], bytes | None]) -> None:
+    def set_passphrase(self, ask: Callable[[], Passphrase | None]) -> None:
         with self._store.locked():
             contents = self.read_existing()
-            self._store.passphrase = ask()
-            self._store.write(contents)
+            self._store.write_under(ask(), contents)
 
-    def restore(self, restored: StoreContents, passphrase: bytes | None) -> int:
+    def restore(self, restored: StoreContents, passphrase: Passphrase | None) -> int:
         """Merge in a backup that had this passphrase, and return how many keys were new."""
         with self._store.locked():
             if not self._store.exists() and not self.passphrase_file:
@@ -174,21 +191,24 @@ class Keyring:
         return SigningKey.load(contents.secrets[fingerprint], "The root key")
 
     def seal(self, seal_id: str) -> tuple[SealRecord, bytes]:
-        contents = self._open_for(seal_id, self._peek())
+        contents = self._open_for(seal_id)
         return contents.catalog.seals[seal_id], contents.secrets[seal_id]
 
     def read_unless_retired(self, seal_id: str) -> StoreContents | None:
         """All that a grant of this seal needs, from one reading of the file."""
-        file = self._peek()
-        return None if seal_id in file.catalog.retired else self._open_for(seal_id, file)
+        if seal_id in self.catalog().retired:
+            return None
+        contents = self._open_for(seal_id)
+        return None if seal_id in contents.catalog.retired else contents
 
-    def _open_for(self, seal_id: str, file: VaultFile) -> StoreContents:
-        if seal_id not in file.catalog.seals:  # Before any passphrase is asked for.
+    def _open_for(self, seal_id: str) -> StoreContents:
+        # The catalog comes first, before any passphrase is asked for.
+        if seal_id not in self.catalog().seals or seal_id not in (contents := self.read()).secrets:
             raise MissingKeyError(
                 f"The key store in {self.home} has no key for seal {seal_id}.",
                 "Set SEMIOPEN_HOME to the home that packed it, or run `semiopen keys restore`.",
             )
-        return self._store.decode(file)
+        return contents
 
     def keys_of(self, package: SignedPackage) -> tuple[SealRecord, bytes, Signer]:
         """The record, content key and root key of a package that was made in this home."""
@@ -208,25 +228,16 @@ class Keyring:
         A caller that has just read the store passes its `contents`.
         """
         contents = contents or self.read()
-        keys = {
-            name: key
-            for name, key in contents.catalog.grant_keys.items()
-            if key.root == root
-            and name not in contents.catalog.retired
-            and key.not_before <= time.time()  # A fast clock may have made one.
-        }
-        name = max(keys, key=lambda name: keys[name].not_after, default=None)
-        seconds_left = keys[name].not_after - time.time() if name else 0
+        name, seconds_left = _newest_grant_key(contents.catalog, root)
         if seconds_left < _GRANT_KEY_RENEWAL and contents.role(root) is Role.BUILDER:
-            added = _new_grant_key(self._root_signer(contents, root))
-            contents = self.merge(added)
-            (name,) = added.secrets
-        elif name is None or seconds_left <= 0:
+            contents = self._renew_grant_key(self._root_signer(contents, root))
+            name, seconds_left = _newest_grant_key(contents.catalog, root)
+        if name is None or seconds_left <= 0:
             raise MissingKeyError(
                 f"The grant key for root {root} has expired.",
                 "Run `semiopen keys export` in the home that packed the model, and import it here.",
             )
-        elif seconds_left < _GRANT_KEY_NOTICE:
+        if seconds_left < _GRANT_KEY_NOTICE:
             warnings.warn(
                 f"The grant key expires in {seconds_left // _DAY:.0f} days. Export the package "
                 "again, and import it here.",
@@ -235,6 +246,14 @@ class Keyring:
             )
         key = SigningKey.load(contents.secrets[name], "The grant key")
         return key, contents.catalog.grant_keys[name]
+
+    def _renew_grant_key(self, root: Signer) -> StoreContents:
+        with self._store.locked():  # Another thread or process may just have done it.
+            contents = self.read()
+            if _newest_grant_key(contents.catalog, root.public.fingerprint)[1] < _GRANT_KEY_RENEWAL:
+                contents = contents.merged(_new_grant_key(root))
+                self._store.write(contents)
+        return contents
 
     def find_root(self, catalog: Catalog, fingerprint: str | None) -> str:
         name = catalog.signer if fingerprint is None else fingerprint.strip().lower()
@@ -260,7 +279,24 @@ class Keyring:
     def read_existing(self) -> StoreContents:
         if not self._store.exists():
             raise self._empty()
-        return self._store.decode(self._store.peek())
+        return self._store.read()
+
+
+def _grant_keys(catalog: Catalog, root: str) -> dict[str, GrantKeyRecord]:
+    return {
+        name: key
+        for name, key in catalog.grant_keys.items()
+        if key.root == root
+        and name not in catalog.retired
+        and key.not_before <= time.time()  # A fast clock may have made one.
+    }
+
+
+def _newest_grant_key(catalog: Catalog, root: str) -> tuple[str | None, float]:
+    """Its fingerprint, and the seconds that it has left."""
+    keys = _grant_keys(catalog, root)
+    name = max(keys, key=lambda name: keys[name].not_after, default=None)
+    return name, keys[name].not_after - time.time() if name else 0
 
 
 def _new_grant_key(root: Signer) -> StoreContents:

@@ -1,43 +1,87 @@
 """A home's live key store file: its mode, its lock, and the public copies of its roots."""
 
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
 
-from semiopen.formats.errors import KeyStoreError
-from semiopen.formats.files import StrPath, sync, write_private
+from semiopen.formats.errors import FormatError, KeyStoreError
+from semiopen.formats.files import StrPath, open_regular, sync, write_private
 from semiopen.formats.home import own_root_path
 from semiopen.formats.signing import PublicKey
-from semiopen.vendor_sdk.keys.records import StoreContents
-from semiopen.vendor_sdk.keys.vault import Vault, read_passphrase
+from semiopen.vendor_sdk.keys.records import Catalog, StoreContents
+from semiopen.vendor_sdk.keys.vault import Passphrase, Vault, VaultFile, read_passphrase
+
+_NO_FILE = VaultFile(catalog=Catalog())
+_TAIL_BYTES = 256
 
 
 class StoreFile(Vault):
+    """Safe across threads. It parses and decrypts the file only when that has changed."""
+
     def __init__(self, home: Path, passphrase_file: StrPath | None) -> None:
         super().__init__(home / "keys" / "keystore.json", passphrase_file)
         self._home = home
+        self._mutex = threading.RLock()  # Never held while waiting for `locked`.
+        self._stamp: object = None
+        self._file = _NO_FILE
+        self._opened: tuple[VaultFile, StoreContents] | None = None
 
     def exists(self) -> bool:
         """Raises if other users could read it."""
+        return self._take_stamp() is not None
+
+    def _take_stamp(self) -> object:
+        """Differs between any two versions of the file, and is None if there is no file.
+
+        Inodes are reused and times are coarse, so those alone could miss a write. But every writer
+        ends the file with a digest of all its contents: the checksum, or the cipher's tag.
+        """
         try:
-            mode = self.path.stat().st_mode
+            with open_regular(self.path) as file:  # Opening makes NFS ask its server.
+                facts = os.fstat(file.fileno())
+                tail = os.pread(file.fileno(), _TAIL_BYTES, max(facts.st_size - _TAIL_BYTES, 0))
         except (FileNotFoundError, NotADirectoryError):
-            return False
+            return None
         except OSError as error:
             raise KeyStoreError(f"{self.path} cannot be read: {error.strerror}.") from None
-        if mode & 0o077:
+        except FormatError as error:
+            raise KeyStoreError(error.message) from None
+        if facts.st_mode & 0o077:
             raise KeyStoreError(f"{self.path} is open to other users.", "Run `chmod 600` on it.")
-        return True
+        return facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns, tail
+
+    def peek(self) -> VaultFile:
+        """A store that is yet to be made is empty."""
+        with self._mutex:
+            # The stamp comes first, so a write that lands during the parse is seen next time.
+            if (stamp := self._take_stamp()) != self._stamp:
+                self._file = _NO_FILE if stamp is None else super().peek()
+                self._stamp = stamp
+            return self._file
 
     def read(self) -> StoreContents:
-        """A store that is yet to be made is empty, and will have the passphrase that was given."""
-        if self.exists():
-            return super().read()
-        if self.passphrase is None and self.passphrase_file:
-            self.passphrase = read_passphrase(self.passphrase_file, "the keys")
-        return StoreContents()
+        """A store that is yet to be made will have the passphrase that was given."""
+        with self._mutex:
+            if (file := self.peek()) is _NO_FILE:
+                if self.passphrase is None and self.passphrase_file:
+                    self.passphrase = read_passphrase(self.passphrase_file, "the keys")
+                return StoreContents()
+            if self._opened is None or self._opened[0] is not file:
+                self._opened = file, self.decode(file)
+            return self._opened[1]
+
+    def write_under(self, passphrase: Passphrase | None, contents: StoreContents) -> None:
+        with self._mutex:
+            before, self.passphrase = self.passphrase, passphrase
+            try:
+                self.write(contents)
+            except BaseException:
+                self.passphrase = before
+                raise
 
     def write(self, contents: StoreContents, *, replace: bool = True) -> None:
         # A killed writer's copy could outlive a new passphrase. The lock is held, so none is live.

@@ -1,6 +1,5 @@
 """One key store file, live or a backup, with or without a passphrase."""
 
-import functools
 import getpass
 import os
 import secrets
@@ -51,6 +50,23 @@ class _BackupFile(_File):
     FORMAT = "semiopen.backup"
 
 
+class Passphrase:
+    """Keeps the keys derived from it, since each costs 128 MiB. Vaults may share one."""
+
+    def __init__(self, text: str) -> None:
+        self._text = unicodedata.normalize("NFC", text).encode()
+        self._keys: dict[bytes, AESGCM] = {}
+        self.salt = secrets.token_bytes(16)  # For writing: that of the last file that it opened.
+
+    def cipher(self, salt: bytes) -> AESGCM:
+        if salt not in self._keys:
+            self._keys[salt] = AESGCM(Scrypt(salt, 32, n=2**17, r=8, p=1).derive(self._text))
+        return self._keys[salt]
+
+    def is_same_as(self, other: "Passphrase | None") -> bool:
+        return other is not None and secrets.compare_digest(self._text, other._text)  # noqa: SLF001
+
+
 class Vault:
     def __init__(
         self, path: Path, passphrase_file: StrPath | None, *, is_backup: bool = False
@@ -58,9 +74,12 @@ class Vault:
         self.path = path
         self._kind = _BackupFile if is_backup else _File
         self.passphrase_file = passphrase_file
-        self.passphrase: bytes | None = None  # Set by `read`, and used by `write`.
-        self._salt = secrets.token_bytes(16)
-        self._derive = functools.cache(_derive_key)
+        self.passphrase: Passphrase | None = None  # Set by `read`, and used by `write`.
+
+    def prepare(self) -> None:
+        """Derive the key for writing now, so that its memory is not needed beside large data."""
+        if self.passphrase is not None:
+            self.passphrase.cipher(self.passphrase.salt)
 
     def peek(self) -> VaultFile:
         """The file with its secrets undecoded, so no passphrase is asked for."""
@@ -102,10 +121,9 @@ class Vault:
         if self.passphrase is None:
             plain = _Unlocked(secrets=contents.secrets, checksum=contents.checksum)
             return VaultFile(catalog=contents.catalog, unlocked=plain)
-        nonce = secrets.token_bytes(12)
-        cipher = AESGCM(self._derive(self.passphrase, self._salt))
-        ciphertext = cipher.encrypt(nonce, contents.to_bytes(), _CONTEXT)
-        locked = _Locked(salt=self._salt, nonce=nonce, ciphertext=ciphertext)
+        salt, nonce = self.passphrase.salt, secrets.token_bytes(12)
+        ciphertext = self.passphrase.cipher(salt).encrypt(nonce, contents.to_bytes(), _CONTEXT)
+        locked = _Locked(salt=salt, nonce=nonce, ciphertext=ciphertext)
         return VaultFile(catalog=contents.catalog, locked=locked)
 
     def _parse(self) -> _File:
@@ -126,26 +144,23 @@ class Vault:
     def _unlock(self, locked: _Locked) -> StoreContents:
         passphrase = self.passphrase or read_passphrase(self.passphrase_file, str(self.path))
         try:
-            cipher = AESGCM(self._derive(passphrase, locked.salt))
-            plain = cipher.decrypt(locked.nonce, locked.ciphertext, _CONTEXT)
+            plain = passphrase.cipher(locked.salt).decrypt(
+                locked.nonce, locked.ciphertext, _CONTEXT
+            )
         except InvalidTag:
             raise KeyStoreError(
                 f"The passphrase is wrong for {self.path}, or the file is damaged."
             ) from None
-        self.passphrase, self._salt = passphrase, locked.salt
+        self.passphrase, passphrase.salt = passphrase, locked.salt
         return StoreContents.parse(plain, str(self.path))
 
 
-def _derive_key(passphrase: bytes, salt: bytes) -> bytes:
-    return Scrypt(salt, 32, n=2**17, r=8, p=1).derive(passphrase)
-
-
-def read_passphrase(file: StrPath | None, what: str, *, is_new: bool = False) -> bytes:
+def read_passphrase(file: StrPath | None, what: str, *, is_new: bool = False) -> Passphrase:
     """From a file or else the terminal; never from an argument or a variable, which others see."""
     text = _type_passphrase(what, is_new) if file is None else _passphrase_in(Path(file))
     if not text:
         raise KeyStoreError(f"The passphrase for {what} is empty.")
-    return unicodedata.normalize("NFC", text).encode()
+    return Passphrase(text)
 
 
 def _passphrase_in(path: Path) -> str:
