@@ -8,22 +8,25 @@ from semiopen.formats.errors import SemiOpenWarning
 from semiopen.formats.licensing.license import Terms
 from semiopen.vendor_sdk.evidence.strict import cautions
 from semiopen.vendor_sdk.home.audits import breaks, known_recovery
+from semiopen.vendor_sdk.home.home import Home
+from semiopen.vendor_sdk.home.notices import certificate_notices
 from semiopen.vendor_sdk.keys.records import Catalog, SealRecord
-from semiopen.vendor_sdk.ledger.records import AttackResult, LicenseState
+from semiopen.vendor_sdk.ledger.records import LicenseState
 
 
-def warn_past_audit(
-    catalog: Catalog,
-    seal: SealRecord,
-    licenses: Iterable[LicenseState],
-    attack_results: Iterable[AttackResult],
-) -> None:
+def warn_past_audit(home: Home, seal: SealRecord) -> None:
     """Customers can pool their answers, and tokens that were spent honestly are answers too."""
+    with home.ledger.transaction() as books:
+        licenses, attack_results = books.licenses(), books.attack_results()
+    catalog = home.keyring.catalog()
     related = [each for each in catalog.seals.values() if each.source_sha256 == seal.source_sha256]
     packages = {each.package_id for each in related}
     # A revoked licence counts in full, since only its broker knows how much of it was spent.
-    total = sum(state.terms.tokens for state in licenses if state.terms.package_id in packages)
-    allowed = f"The licences for these weights now allow {total:,} tokens in all"
+    counted = [state.terms for state in licenses if state.terms.package_id in packages]
+    total = sum(terms.tokens for terms in counted)
+    is_unlimited = any(terms.is_unlimited for terms in counted)
+    amount = "unlimited tokens" if is_unlimited else f"{total:,} tokens in all"
+    allowed = f"The licences for these weights now allow {amount}"
     known = known_recovery(seal, attack_results)
     if known and breaks(known, seal):
         message = f"{known} {allowed}."
@@ -60,6 +63,26 @@ def warn_of_weak_policy(terms: Terms) -> None:
         warnings.warn(caution, SemiOpenWarning, stacklevel=3)
 
 
+def warn_of_short_certificates(terms: Terms) -> None:
+    for notice in certificate_notices(terms, time.time()):
+        warnings.warn(notice.message, SemiOpenWarning, stacklevel=3)
+
+
+def warn_of_slow_leases(terms: Terms) -> None:
+    """After a licence has gained its first broker.
+
+    Its leases are not shortened unasked, since an enclave that still asks by file gets them too.
+    """
+    if terms.lease_seconds > 86_400:
+        warnings.warn(
+            f"A lease still lasts {terms.lease_seconds / 86_400:.0f} days, and a revocation may "
+            "take as long. Once the customer's enclaves ask the broker, renew with "
+            "--lease-time 1h --lease-tokens 1M.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
+
+
 def warn_of_unseen_revocation(carried: LicenseState) -> None:
     if carried.moved_at is not None:
         warnings.warn(
@@ -89,8 +112,8 @@ def warn_of_stranded(catalog: Catalog, seal: SealRecord, licenses: Iterable[Lice
         )
     if any(state.moved_at is not None for state in affected):
         warnings.warn(
-            "The broker still releases this seal's key. Run `semiopen keys export` here, and "
-            "`keys import` there.",
+            "The broker still releases this seal's key. Run `semiopen broker sync`, or "
+            "`keys export` here and `keys import` there.",
             SemiOpenWarning,
             stacklevel=3,
         )

@@ -6,22 +6,37 @@ from dataclasses import dataclass
 from typing import Any
 
 from semiopen.formats.errors import LicenseError
-from semiopen.formats.files import StrPath
 from semiopen.formats.licensing.key_release import SIMULATED
-from semiopen.formats.licensing.license import Broker, Terms
+from semiopen.formats.licensing.license import Terms
 from semiopen.formats.signing import PublicKey
 from semiopen.formats.tee.hardware_policy import HardwarePolicy
 from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions, build_policy
 from semiopen.vendor_sdk.keys.records import SealRecord
+from semiopen.vendor_sdk.licensing.broker_input import BrokerOptions
 from semiopen.vendor_sdk.licensing.term_input import (
     When,
     check_tees,
-    describe_broker,
+    parse_allowance,
     parse_count,
     parse_expiry,
     parse_seconds,
     require_hardware,
 )
+
+
+@dataclass(frozen=True)
+class LeaseOptions:
+    time: str | datetime.timedelta | None
+    tokens: int | str | None
+
+    def fields(self) -> dict[str, int]:
+        """The fields of `Terms` that were given."""
+        given = {}
+        if self.time is not None:
+            given["lease_seconds"] = parse_seconds(self.time, "A lease's time")
+        if self.tokens is not None:
+            given["lease_tokens"] = parse_count(self.tokens, "A lease's size")
+        return given
 
 
 @dataclass(frozen=True)
@@ -32,10 +47,8 @@ class Draft:
     expires: When | None
     tokens: int | str | None
     tees: list[str]
-    broker: str | None
-    broker_certificate: StrPath | None
-    lease_time: str | datetime.timedelta | None
-    lease_tokens: int | str | None
+    brokers: BrokerOptions
+    lease: LeaseOptions
     hardware: HardwareOptions
     disclose_weights: bool  # Never carried over, since these are other weights.
 
@@ -48,7 +61,7 @@ class Draft:
         if self.expires is not None:
             fields["expires"] = parse_expiry(self.expires, now)
         if self.tokens is not None:
-            fields["tokens"] = parse_count(self.tokens, "The allowance")
+            fields["tokens"] = parse_allowance(self.tokens, "The allowance")
         if self.tees:
             fields["tees"] = self.tees
         elif self.hardware.images and not old:
@@ -57,17 +70,15 @@ class Draft:
             options = ", ".join(f"--{name}".replace("tees", "tee") for name in missing)
             raise LicenseError(f"A licence needs {options}.", "Give them, or --like LICENSE.")
         fields["hardware"] = self._policy(fields["tees"], fields.get("hardware"))
-        fields["broker"] = broker = self._broker(fields.get("broker"))
+        fields |= self.brokers.fields(old.brokers if old else [])
+        broker = fields["broker"]
         # A request by hand takes days, so those leases are long and large.
         if old and bool(old.broker) != bool(broker):
             del fields["lease_seconds"], fields["lease_tokens"]
         usual_seconds, usual_tokens = (3600, 10**6) if broker else (30 * 86_400, 10**8)
         fields.setdefault("lease_seconds", usual_seconds)
         fields.setdefault("lease_tokens", min(usual_tokens, max(1, fields["tokens"] // 10)))
-        if self.lease_time is not None:
-            fields["lease_seconds"] = parse_seconds(self.lease_time, "A lease's time")
-        if self.lease_tokens is not None:
-            fields["lease_tokens"] = parse_count(self.lease_tokens, "A lease's size")
+        fields |= self.lease.fields()
         return checked_terms(
             fields
             | {
@@ -88,12 +99,6 @@ class Draft:
             require_hardware(tees)
         check_tees(tees, self.disclose_weights, self.hardware.sets_a_term)
         return None if SIMULATED in tees else build_policy(tees, self.hardware, old)
-
-    def _broker(self, old: Broker | None) -> Broker | None:
-        if old and self.broker in (None, old.url) and self.broker_certificate is None:
-            return old
-        url = old.url if old and self.broker is None else self.broker
-        return describe_broker(url, self.broker_certificate)
 
 
 def checked_terms(fields: dict[str, Any]) -> Terms:

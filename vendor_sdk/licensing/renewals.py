@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from semiopen.formats.errors import LicenseError
+from semiopen.formats.licensing.key_release import UNLIMITED
 from semiopen.formats.licensing.license import Terms
 from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions, build_policy, tighten_policy
-from semiopen.vendor_sdk.licensing.drafts import checked_terms
+from semiopen.vendor_sdk.licensing.broker_input import BrokerOptions
+from semiopen.vendor_sdk.licensing.drafts import LeaseOptions, checked_terms
 from semiopen.vendor_sdk.licensing.term_input import (
     When,
-    parse_count,
+    parse_allowance,
     parse_expiry,
     require_hardware,
 )
@@ -20,10 +22,13 @@ class Renewal:
     """What the vendor gave. None leaves a term as it is."""
 
     expires: When | None
+    tokens: int | str | None
     added_tokens: int | str | None
     added_seal_id: str | None
     hardware: HardwareOptions
     higher_floors: Sequence[str]
+    brokers: BrokerOptions
+    lease: LeaseOptions
 
     def terms(self, old: Terms, revision_to_pin: Callable[[str], str | None], now: int) -> Terms:
         # The latest applies, so a clock that has gone back must not date it earlier.
@@ -31,8 +36,7 @@ class Renewal:
         if self.added_seal_id and self.added_seal_id not in old.seal_ids:
             fields["seal_ids"] = [*old.seal_ids, self.added_seal_id]
         fields["hub_revision"] = revision_to_pin(fields["seal_ids"][-1])
-        if self.added_tokens is not None:
-            fields["tokens"] += parse_count(self.added_tokens, "The top-up")
+        fields["tokens"] = self._allowance(old)
         if self.expires is not None:
             fields["expires"] = parse_expiry(self.expires, max(now, old.expires))
             if fields["expires"] < old.expires:
@@ -43,4 +47,25 @@ class Renewal:
         if self.higher_floors:
             require_hardware(old.tees)
             fields["hardware"] = tighten_policy(old.tees, fields["hardware"], self.higher_floors)
-        return checked_terms(fields)
+        return checked_terms(fields | self.brokers.fields(old.brokers) | self.lease.fields())
+
+    def _allowance(self, old: Terms) -> int:
+        if self.tokens is not None:
+            if (total := parse_allowance(self.tokens, "The allowance")) < old.tokens:
+                raise LicenseError(
+                    "A renewal cannot lower an allowance.",
+                    "Issue a smaller licence with --like and --tokens, and then revoke this one.",
+                )
+            return total
+        if self.added_tokens is None:
+            return old.tokens
+        if (added := parse_allowance(self.added_tokens, "The top-up")) == UNLIMITED:
+            return UNLIMITED
+        if old.is_unlimited:
+            raise LicenseError(
+                f"{old.customer}'s licence is unlimited, so there is nothing to top up.",
+                "Leave out --add-tokens.",
+            )
+        if old.tokens + added >= UNLIMITED:
+            raise LicenseError("An allowance must stay below 2^53.", "Give --tokens unlimited.")
+        return old.tokens + added

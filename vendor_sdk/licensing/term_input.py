@@ -3,21 +3,13 @@
 import datetime
 import os
 import re
-import warnings
 from collections.abc import Sequence
-from urllib.parse import urlsplit
-
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
 
 from semiopen.formats.counts import read_count
-from semiopen.formats.errors import LicenseError, SemiOpenWarning
+from semiopen.formats.errors import LicenseError
 from semiopen.formats.files import StrPath
-from semiopen.formats.licensing.key_release import SIMULATED
-from semiopen.formats.licensing.license import Broker
+from semiopen.formats.licensing.key_release import SIMULATED, UNLIMITED
 from semiopen.formats.tee.hardware_policy import HARDWARE_KINDS
-from semiopen.formats.text import read_carried
-from semiopen.formats.wire.connection_file import is_loopback
 
 When = str | datetime.date | datetime.timedelta
 """A moment, a day (to its end, in UTC), or a span such as `90d`."""
@@ -27,6 +19,15 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 def parse_count(value: int | str, what: str) -> int:
     return read_count(value, what, error=LicenseError)
+
+
+def parse_allowance(value: int | str, what: str) -> int:
+    if isinstance(value, str) and value.strip().lower() == "unlimited":
+        return UNLIMITED
+    try:
+        return parse_count(value, what)
+    except LicenseError as error:
+        raise LicenseError(error.message, "Write it as 250000, 20M, 1B or unlimited.") from None
 
 
 def parse_seconds(value: str | datetime.timedelta, what: str) -> int:
@@ -89,32 +90,3 @@ def require_hardware(tees: Sequence[str]) -> None:
 def one_or_more(value: StrPath | Sequence[StrPath] | None) -> list[str]:
     values = [value] if isinstance(value, str | os.PathLike) else value or ()
     return list(dict.fromkeys(map(str, values)))
-
-
-def describe_broker(url: str | None, certificate_file: StrPath | None) -> Broker | None:
-    if url is None:
-        if certificate_file is not None:
-            raise LicenseError("A broker's certificate needs the broker's address too.")
-        return None
-    try:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError(url)
-    except ValueError:
-        raise LicenseError(f"{url!r} is not an http or https address.") from None
-    if parts.scheme == "http" and not is_loopback(parts.hostname):
-        warnings.warn(
-            "Over plain http, onlookers can read the licence's terms and usage, though no key.",
-            SemiOpenWarning,
-            stacklevel=3,
-        )
-    certificate = None
-    if certificate_file is not None:
-        data = read_carried(certificate_file, 32 << 10, "The broker's certificate")
-        try:
-            # Written out afresh, so that a private key in the same file stays behind.
-            found = x509.load_pem_x509_certificates(data)
-        except ValueError:
-            raise LicenseError(f"{certificate_file} holds no PEM certificate.") from None
-        certificate = "".join(each.public_bytes(Encoding.PEM).decode() for each in found)
-    return Broker.from_fields({"url": url, "certificate": certificate}, "The broker's address")

@@ -15,11 +15,18 @@ if TYPE_CHECKING:
 
 
 def license_fields(state: "LicenseState") -> dict[str, Any]:
-    return state.terms.model_dump(mode="json", exclude={"holder_key"}) | {
+    terms = state.terms
+    return terms.model_dump(mode="json", exclude={"holder_key", "more_brokers"}) | {
+        "brokers": [each.model_dump(mode="json") for each in terms.brokers],
+        "tokens": None if terms.is_unlimited else terms.tokens,
         "status": state.status(time.time()),
         "spent": state.spent,
-        "tokens_left": state.tokens_left,
+        "tokens_left": None if terms.is_unlimited else state.tokens_left,
     }
+
+
+def _tokens(count: int, state: "LicenseState") -> str:
+    return "unlimited" if state.terms.is_unlimited else f"{count:,}"
 
 
 def print_licenses(states: "list[LicenseState]") -> None:
@@ -32,7 +39,7 @@ def print_licenses(states: "list[LicenseState]") -> None:
                 f"{state.terms.name} {state.terms.version}",
                 moment(state.terms.expires),
                 f"{state.spent:,}",
-                f"{state.terms.tokens:,}",
+                _tokens(state.terms.tokens, state),
                 state.status(time.time()),
             ]
             for state in states
@@ -60,8 +67,9 @@ def _show(state: "LicenseState", as_json: bool) -> None:
             "TEE": ", ".join(terms.tees),
             **(hardware or {}),
             "Expires": moment(terms.expires),
-            "Tokens": f"{terms.tokens:,}",
-            "Lease": f"{terms.lease_tokens:,} tokens, {terms.lease_seconds:,} seconds",
+            "Tokens": _tokens(terms.tokens, state),
+            "Lease": f"up to {terms.lease_tokens:,} tokens, {terms.lease_seconds:,} seconds",
+            "Brokers": ", ".join(each.url for each in terms.brokers) or "none",
         }
     )
 
@@ -72,6 +80,12 @@ _rtmr0 = click.option(
     multiple=True,
     help="For TDX, the image has this RTMR 0, which `enclave probe` printed on your own host.",
 )
+_broker_certificate = click.option(
+    "--broker-certificate",
+    metavar="FILE",
+    multiple=True,
+    help="Pin this TLS certificate or private CA. Give one for all brokers, or one for each.",
+)
 _allow_milan = click.option(
     "--allow-milan",
     is_flag=True,
@@ -81,7 +95,10 @@ _allow_milan = click.option(
 
 @click.group()
 def license() -> None:
-    """Issue, renew, list and revoke customers' licences."""
+    """Issue, renew, list and revoke customers' licences.
+
+    A LICENSE is an id, 4 or more of its first digits, or a customer's name.
+    """
 
 
 @license.command()
@@ -90,11 +107,11 @@ def license() -> None:
     "-o", "--output", metavar="FILE", required=True, help="Write the licence to this new file."
 )
 @click.option(
-    "--like", metavar="LICENSE", help="Carry over the terms of the licence with this id or file."
+    "--like", metavar="LICENSE", help="Carry over the terms of this licence, or licence file."
 )
 @click.option("--customer", help="This is your name for the customer, who can read it.")
 @click.option("--expires", help="End on a date such as 2030-12-31, or after a span: 90d.")
-@click.option("--tokens", help="Allow this many tokens in all, such as 500M.")
+@click.option("--tokens", help="Allow this many tokens in all, such as 500M, or unlimited.")
 @click.option(
     "--image",
     metavar="DIR",
@@ -120,20 +137,19 @@ def license() -> None:
     help="Require an SEV-SNP host to run one thread on each core.  [default: allow]",
 )
 @click.option(
-    "--broker", metavar="URL", help="Enclaves ask for leases here. With none, they ask by file."
+    "--broker",
+    metavar="URL",
+    multiple=True,
+    help="Enclaves ask for leases here. May be repeated. With none, they ask by file.",
 )
-@click.option(
-    "--broker-certificate",
-    metavar="FILE",
-    help="This is the broker's TLS certificate or private CA.",
-)
+@_broker_certificate
 @click.option(
     "--nonces", type=int, help="Allow this many requests by file.  [default: 100 if no broker]"
 )
 @click.option("--lease-time", help="A lease lasts this long.  [default: 1h, or 30d with no broker]")
 @click.option(
     "--lease-tokens",
-    help="A lease holds this many.  [default: a tenth, up to 1M, or 100M with no broker]",
+    help="A lease holds at most this many.  [default: a tenth, up to 1M, or 100M with no broker]",
 )
 @click.option(
     "--measurement",
@@ -165,22 +181,26 @@ def license() -> None:
     help="Accept that a simulated enclave gives the sealed weights away.",
 )
 @options.passphrase_file
+@options.ledger
 @json_option
-def issue(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
+def issue(passphrase_file: str | None, ledger: str | None, as_json: bool, **given: Any) -> None:
     """Write a licence for PACKAGE: a package's folder, its id or a seal's id.
 
     It needs --customer, --expires, --tokens, and --image or --tee; or else --like.
     """
-    _show(semiopen.Licensing(passphrase_file=passphrase_file).issue(**given), as_json)
+    _show(
+        semiopen.Licensing(passphrase_file=passphrase_file, ledger=ledger).issue(**given), as_json
+    )
     if given["like"]:
         note("The old licence stays in force, and this one has an allowance of its own.")
-    note("It is in this home's ledger. For a broker in another, run `semiopen keys export`.")
+    note("For a broker with a ledger of its own, run `semiopen broker sync` or `keys export`.")
 
 
 @license.command()
-@click.argument("license_id")
+@click.argument("license_id", metavar="LICENSE")
 @click.option("--expires", help="End on this later date, or add a span: 90d.")
 @click.option("--add-tokens", help="Add this many to the allowance, such as 100M.")
+@click.option("--tokens", help="Raise the whole allowance to this many, or to unlimited.")
 @click.option("--add-seal", metavar="PACKAGE", help="Also cover this rekeyed package.")
 @click.option("--nonces", type=int, default=0, help="Allow this many more requests by file.")
 @click.option(
@@ -198,35 +218,47 @@ def issue(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
     multiple=True,
     help="Raise a floor to this level, such as Genoa:snp=30.",
 )
+@click.option(
+    "--broker",
+    metavar="URL",
+    multiple=True,
+    help="Name this broker in place of all those that the licence names. May be repeated.",
+)
+@_broker_certificate
+@click.option("--lease-time", help="Later leases last this long.")
+@click.option("--lease-tokens", help="Later leases hold at most this many tokens.")
 @click.option("-o", "--output", metavar="FILE", help="Also write a fresh file for the customer.")
 @options.passphrase_file
+@options.ledger
 @json_option
-def renew(passphrase_file: str | None, as_json: bool, **given: Any) -> None:
-    """Extend a licence, top it up, move it to a new image, or raise its floors.
+def renew(passphrase_file: str | None, ledger: str | None, as_json: bool, **given: Any) -> None:
+    """Extend LICENSE, top it up, change its brokers or image, or raise its floors.
 
     Running enclaves learn of it at their next renewal.
     """
-    state = semiopen.Licensing(passphrase_file=passphrase_file).renew(**given)
+    state = semiopen.Licensing(passphrase_file=passphrase_file, ledger=ledger).renew(**given)
     _show(state, as_json)
     if given["image"] and given["output"] is None:
         note("The customer's own checks still go by the old image. -o writes them a fresh file.")
     if state.moved_at is not None:
-        note("Its ledger is a broker's: run `semiopen keys export` here, and `keys import` there.")
+        note("Its ledger is a broker's: run `semiopen broker sync`, or `keys export`.")
 
 
 @license.command()
-@click.argument("license_id")
+@click.argument("license_id", metavar="LICENSE")
+@options.ledger
 @json_option
-def revoke(license_id: str, as_json: bool) -> None:
+def revoke(license_id: str, ledger: str | None, as_json: bool) -> None:
     """Refuse every later request. Running enclaves stop when their leases end."""
-    _show(semiopen.Licensing().revoke(license_id), as_json)
+    _show(semiopen.Licensing(ledger=ledger).revoke(license_id), as_json)
 
 
 @license.command("list")
+@options.ledger
 @json_option
-def list_licenses(as_json: bool) -> None:
+def list_licenses(ledger: str | None, as_json: bool) -> None:
     """Show this ledger's licences and their usage."""
-    states = semiopen.Licensing().licenses()
+    states = semiopen.Licensing(ledger=ledger).licenses()
     if as_json:
         print_json({"licenses": [license_fields(state) for state in states]})
         return
@@ -234,11 +266,12 @@ def list_licenses(as_json: bool) -> None:
 
 
 @license.command()
-@click.argument("license_id", required=False)
+@click.argument("license_id", metavar="[LICENSE]", required=False)
+@options.ledger
 @json_option
-def grants(license_id: str | None, as_json: bool) -> None:
-    """Show the leases that this ledger has granted, to LICENSE_ID or to all."""
-    records = semiopen.Licensing().grants(license_id)
+def grants(license_id: str | None, ledger: str | None, as_json: bool) -> None:
+    """Show the leases that this ledger has granted, to LICENSE or to all."""
+    records = semiopen.Licensing(ledger=ledger).grants(license_id)
     if as_json:
         print_json({"grants": [dataclasses.asdict(record) for record in records]})
         return
