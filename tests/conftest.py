@@ -9,8 +9,8 @@ from support import forking
 from support.paths import ROOT
 
 pytest_plugins = [
-    f"support.fixtures.{name}"
-    for name in ("packages", "versions", "tuning", "sites", "hub", "evidence", "vllm", "images")
+    f"support.fixtures.{path.stem}"
+    for path in sorted(Path(__file__).parent.glob("support/fixtures/[a-z]*.py"))
 ]
 collect_ignore = ["floor"]  # Those need two environments, which `make test-floor` provides.
 

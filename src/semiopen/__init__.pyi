@@ -51,9 +51,14 @@ from .vendor_sdk.bundle.building import (
 from .vendor_sdk.evidence.appraisal import Appraisal as Appraisal
 from .vendor_sdk.evidence.from_file import verify_evidence as verify_evidence
 from .vendor_sdk.home.key_store import KeyStore as KeyStore
+from .vendor_sdk.home.ledger_move import move_ledger as move_ledger
 from .vendor_sdk.home.listing import Listing as Listing, list_packages as list_packages
 from .vendor_sdk.image.building import ImageResult as ImageResult, build_image as build_image
-from .vendor_sdk.ledger.records import GrantRecord as GrantRecord, LicenseState as LicenseState
+from .vendor_sdk.ledger.records import (
+    GrantRecord as GrantRecord,
+    LicenseState as LicenseState,
+    LicenseUsage as LicenseUsage,
+)
 from .vendor_sdk.licensing.licensing import Licensing as Licensing
 from .vendor_sdk.packing.pack import PackResult as PackResult, pack as pack
 from .vendor_sdk.packing.planning import PackPlan as PackPlan, plan_pack as plan_pack

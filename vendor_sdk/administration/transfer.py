@@ -14,13 +14,14 @@ from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.keys.records import Role
 from semiopen.vendor_sdk.keys.vault import Vault, VaultFile, read_passphrase
 from semiopen.vendor_sdk.ledger.books import Books
-from semiopen.vendor_sdk.ledger.records import ExportedAccount
+from semiopen.vendor_sdk.ledger.usage_records import ExportedAccount
 
 _MAX_FILE_BYTES = 256 << 20
 
 
 class _Accounts(Document):
     FORMAT = "semiopen.accounts"
+    VERSION = 2
 
     keys_checksum: Sha256
     accounts: list[ExportedAccount]
@@ -47,7 +48,11 @@ def export_package(home: Home, package_id: str, path: Path, passphrase_file: Str
     # then is to export again, and import with `reopen`.
     with home.ledger.transaction() as books:
         now = int(time.time())
-        accounts = [account.hand_over(now) for account in books.accounts(package_id)]
+        accounts = []
+        for account in books.accounts(package_id):
+            account.state().require_signed_by(fingerprint)
+            accounts.append(account.exported())
+            account.move(now)
     signed = root.sign(_Accounts(keys_checksum=contents.checksum, accounts=accounts))
     export = _Export(keys=vault.encode(contents), accounts=signed)
     write_private(path, export.to_bytes(indent=1), replace=False)
@@ -74,6 +79,7 @@ def import_package(home: Home, path: Path, passphrase_file: StrPath | None, reop
     with home.ledger.transaction() as books:
         merged = sum(_merge(books, root, account, reopen) for account in signed.accounts)
         home.keyring.merge(contents)
+    home.note_roles()
     if skipped := len(signed.accounts) - merged:
         warnings.warn(
             f"Licences left out: {skipped}. An earlier export moved them to a ledger that this is "
@@ -90,7 +96,8 @@ def _merge(books: Books, root: PublicKey, exported: ExportedAccount, reopen: boo
     if account.find_state() is None:
         if exported.was_moved and not reopen:
             return False
-        account.open(every_terms[0].package_id, exported.spent, exported.enclaves)
+        account.open(every_terms[0].package_id)
+    account.merge_usage(exported.usage)
     for terms, envelope in zip(every_terms, exported.revisions, strict=True):
         books.account(terms.license_id).add_revision(terms, envelope)
     account.add_nonces(exported.used_nonces, is_used=True)

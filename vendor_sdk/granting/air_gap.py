@@ -23,6 +23,7 @@ def answer_file(home: Home, request: StrPath, output: StrPath, download: bool) -
     path = user_path(output)
     if not path.parent.is_dir() or (path.exists() and not _is_answer(path)):
         raise LicenseError(f"{path} is another file, or has no folder.", "Choose a new name.")
+    home.keyring.read()  # Asks for any passphrase now, not while the ledger is in use.
     answer = Granter(home, download).decide(parsed)
     # After any other refusal the request stays good, so the enclave need not hear of it.
     needs_new_nonce = any(failure.check == Check.NONCE for failure in answer.failures)

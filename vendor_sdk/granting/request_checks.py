@@ -7,7 +7,7 @@ from semiopen.formats.licensing.license import Terms
 from semiopen.vendor_sdk.evidence.policy import policy_failures
 from semiopen.vendor_sdk.evidence.verifier import EvidenceVerifier
 from semiopen.vendor_sdk.granting.grant_signing import Failures
-from semiopen.vendor_sdk.ledger.records import AttestedHardware, LicenseState
+from semiopen.vendor_sdk.ledger.records import AttestedHardware, LicenseState, LicenseUsage
 
 
 def check_in_force(state: LicenseState, now: int, failures: Failures) -> None:
@@ -20,8 +20,14 @@ def check_in_force(state: LicenseState, now: int, failures: Failures) -> None:
         failures.require(check, passed, reason)
 
 
-def all_spent(terms: Terms) -> str:
-    return f"The licence's {terms.tokens:,} tokens are spent."
+def none_left(usage: LicenseUsage) -> str:
+    if not (usage.leased_tokens or usage.lost_tokens):
+        return f"The licence's {usage.tokens:,} tokens are spent."
+    return (
+        f"None of the licence's {usage.tokens:,} tokens is free: {usage.used_tokens:,} are used, "
+        f"{usage.leased_tokens:,} are leased to enclaves, and {usage.lost_tokens:,} were lost with "
+        "enclaves that sent no statement."
+    )
 
 
 def check_evidence(

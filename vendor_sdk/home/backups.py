@@ -1,27 +1,29 @@
 """A home's keys and ledger in one file: a key store, with the ledger among its secrets."""
 
+import contextlib
 import warnings
 
 from semiopen.formats.errors import KeyStoreError, SemiOpenWarning
 from semiopen.formats.files import StrPath, user_path
 from semiopen.vendor_sdk.home.home import Home
-from semiopen.vendor_sdk.keys.records import StoreContents
+from semiopen.vendor_sdk.keys.records import Role, StoreContents
 from semiopen.vendor_sdk.keys.vault import Vault, read_passphrase
-from semiopen.vendor_sdk.ledger.snapshots import restoring, take_snapshot
 
 _LEDGER = "ledger"
 
 
-def write_backup(home: Home, path: StrPath, passphrase_file: StrPath | None) -> None:
-    # The ledger first: a licence enters it after its holder key is stored, so none lacks its key.
-    snapshot = take_snapshot(home.folder)
-    contents = home.keyring.read_existing()
-    if snapshot is not None:
-        contents = contents.merged(StoreContents(secrets={_LEDGER: snapshot}))
+def write_backup(
+    home: Home, path: StrPath, passphrase_file: StrPath | None, keys_only: bool = False
+) -> None:
+    home.keyring.read_existing()
     backup = Vault(user_path(path), None, is_backup=True)
     backup.passphrase = home.keyring.passphrase
     if passphrase_file is not None:
         backup.passphrase = read_passphrase(passphrase_file, "the backup")
+    backup.prepare()
+    # The ledger first: a licence enters it after its holder key is stored, so none lacks its key.
+    ledger = {} if keys_only else _ledger_as_a_secret(home)
+    contents = home.keyring.read_existing().merged(StoreContents(secrets=ledger))
     try:
         backup.write(contents, replace=False)
     except OSError as error:
@@ -30,16 +32,29 @@ def write_backup(home: Home, path: StrPath, passphrase_file: StrPath | None) -> 
         ) from None
 
 
+def _ledger_as_a_secret(home: Home) -> dict[str, bytes]:
+    # Imported only once the passphrases' keys are derived, so that their memory is free again.
+    from semiopen.vendor_sdk.ledger.snapshots import take_snapshot
+
+    ledger = home.find_ledger()
+    return {_LEDGER: take_snapshot(ledger)} if ledger else {}
+
+
 def restore_backup(home: Home, path: StrPath, passphrase_file: StrPath | None) -> int:
+    from semiopen.vendor_sdk.ledger.snapshots import restoring
+
     backup = Vault(user_path(path), passphrase_file or home.keyring.passphrase_file, is_backup=True)
     whole = backup.read()
     secrets = dict(whole.secrets)
-    before = home.keyring.read()  # Asks for any passphrase now, not while the ledger is locked.
-    _refuse_other_role(before, whole)
-    with restoring(home.folder, secrets.pop(_LEDGER, None)) as opened:
+    home.keyring.read()  # Asks for any passphrase now, not while the ledger is locked.
+    _refuse_other_role(home, whole)
+    snapshot = secrets.pop(_LEDGER, None)
+    with restoring(home.ledger, snapshot) if snapshot else contextlib.nullcontext(0) as opened:
         added = home.keyring.restore(
             StoreContents(catalog=whole.catalog, secrets=secrets), backup.passphrase
         )
+    if snapshot:
+        home.note_roles()
     notes = []
     if opened:
         notes.append(
@@ -56,12 +71,19 @@ def restore_backup(home: Home, path: StrPath, passphrase_file: StrPath | None) -
     return added
 
 
-def _refuse_other_role(home: StoreContents, backup: StoreContents) -> None:
+def _refuse_other_role(home: Home, backup: StoreContents) -> None:
     """A mix would put a root's private key on a server, or open one licence in two ledgers."""
-    for root in sorted(home.catalog.roots.keys() & backup.catalog.roots.keys()):
-        if (ours := home.role(root)) is not (theirs := backup.role(root)):
+    in_store, ledger = home.keyring.roles(), home.find_ledger()
+    for root in sorted(backup.catalog.roots):
+        ours: str | None = in_store.get(root)
+        if ours is None and ledger:
+            with ledger.reading() as books:
+                known = books.roles(root)
+            # A builder may share its brokers' ledger. Then this home could be either.
+            ours = Role.BROKER if Role.BROKER in known else next(iter(known), None)
+        if ours not in (None, theirs := backup.role(root)):
             raise KeyStoreError(
                 f"This home is a {ours} for root {root}, and the backup is of a {theirs}. "
                 "Nothing was changed.",
-                "Restore it under a SEMIOPEN_HOME of its own.",
+                "Restore it under a SEMIOPEN_HOME of its own, and with no --ledger.",
             )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from semiopen.formats.environment import setting
 from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.home import home_folder
+from semiopen.formats.signing import PublicKey
 from semiopen.vendor_sdk.keys.keyring import Keyring
 
 if TYPE_CHECKING:
@@ -32,4 +33,24 @@ class Home:
         # SQLAlchemy is slow to import, and every local load starts a child that needs only keys.
         from semiopen.vendor_sdk.ledger.ledger import Ledger
 
-        return Ledger(self.folder)
+        return Ledger(self.folder, self.ledger_url, self.find_root)
+
+    def find_ledger(self) -> "Ledger | None":
+        """The ledger, unless its file would have to be created."""
+        from semiopen.vendor_sdk.ledger.ledger import Ledger
+
+        return Ledger.find(self.folder, self.ledger_url, self.find_root)
+
+    def find_root(self, fingerprint: str) -> PublicKey | None:
+        record = self.keyring.catalog().roots.get(fingerprint)
+        return None if record is None else PublicKey(record.public_key)
+
+    def note_roles(self) -> None:
+        """Record what this home is in the ledger too, which may outlive the key store."""
+        roles = self.keyring.roles()
+        with self.ledger.reading() as books:
+            new = {root: role for root, role in roles.items() if role not in books.roles(root)}
+        if new:
+            with self.ledger.transaction() as books:
+                for root, role in new.items():
+                    books.note_role(root, role)

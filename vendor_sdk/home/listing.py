@@ -7,7 +7,6 @@ from semiopen.formats.package.manifest import Audit
 from semiopen.vendor_sdk.home.audits import KnownRecovery, known_recovery
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.keys.records import SealRecord
-from semiopen.vendor_sdk.ledger.ledger import Ledger
 from semiopen.vendor_sdk.ledger.records import LicenseState
 
 
@@ -66,16 +65,17 @@ class Listing:
     licenses: list[LicenseState]
 
 
-def list_packages(home: StrPath | None = None) -> Listing:
+def list_packages(home: StrPath | None = None, *, ledger: str | None = None) -> Listing:
     """Return the packages, audits and licences in the folder `home`, by default SEMIOPEN_HOME.
 
-    This needs no passphrase.
+    This needs no passphrase. `ledger` is the URL of a ledger in PostgreSQL, by default
+    SEMIOPEN_LEDGER.
     """
-    vendor = Home(home)
+    vendor = Home(home, ledger=ledger)
     catalog = vendor.keyring.catalog()
     pushed, audited, found, licenses = [], [], [], []
-    if ledger := Ledger.find(vendor.folder):
-        with ledger.transaction() as books:
+    if opened := vendor.find_ledger():
+        with opened.reading() as books:
             pushed, audited, licenses = books.pushes(), books.audits(), books.licenses()
             found = books.attack_results()
     by_package: dict[str, list[SealRecord]] = {}

@@ -1,182 +1,172 @@
-"""One licence's entry in the ledger, and all that can be done to it."""
+"""A licence's leases, and what its enclaves have done with them.
 
-import warnings
-from collections.abc import Iterable
+A licence has always spent the sum of `EnclaveUsage.spent` over its enclaves.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import sqlalchemy as sql
 
-from semiopen.formats.errors import LicenseError, SemiOpenWarning
-from semiopen.formats.licensing.key_release import Answer, Lease, Request
-from semiopen.formats.licensing.license import Terms, terms_sha256
-from semiopen.formats.signing import Envelope, PublicKey
-from semiopen.vendor_sdk.ledger.records import (
-    AttestedHardware,
+from semiopen.formats.licensing.key_release import Answer, Claims, Lease, Request
+from semiopen.formats.signing import PublicKey
+from semiopen.vendor_sdk.ledger.databases.inserts import insert_missing, insert_or_replace
+from semiopen.vendor_sdk.ledger.entries import Entry
+from semiopen.vendor_sdk.ledger.records import AttestedHardware, LicenseUsage
+from semiopen.vendor_sdk.ledger.schema import answers, enclaves, grants, reports
+from semiopen.vendor_sdk.ledger.totals import add_up
+from semiopen.vendor_sdk.ledger.usage_records import (
+    AccountUsage,
     EnclaveUsage,
     ExportedAccount,
-    LicenseState,
+    Report,
 )
-from semiopen.vendor_sdk.ledger.schema import enclaves, grants, licenses, offline_nonces, revisions
-from semiopen.vendor_sdk.ledger.sqlite import WRITING_ORDER, insert_missing
+
+# A simulated enclave can claim any count. With this cap, totals stay exact in every JSON reader.
+_MOST_SPENT_ON_CLAIMS = 2**52
 
 
-class Account:
-    """It lasts for one transaction, in which no one else can change it. It may be unopened."""
-
-    def __init__(self, database: sql.Connection, license_id: str) -> None:
-        self._database = database
-        self.license_id = license_id
-
-    def open(self, package_id: str, spent: int = 0, usage: Iterable[EnclaveUsage] = ()) -> None:
-        self._insert(licenses, package_id=package_id, spent=spent)
-        for enclave in usage:
-            self._insert(enclaves, **dict(enclave))
-
-    def find_state(self) -> LicenseState | None:
-        row = self._database.execute(
-            self._select(licenses, revisions.c.envelope)
-            .join(revisions)
-            .order_by(revisions.c.issued_at.desc(), revisions.c.revision.desc(), revisions.c.sha256)
-            .limit(1)
-        ).first()
-        if row is None:
-            return None
-        # Its signature was made or checked before it entered the ledger.
-        payload = Envelope.parse(row.envelope, "The ledger's licence").unverified_payload
-        terms = Terms.parse(payload, "The ledger's licence")
-        return LicenseState(terms, row.spent, row.revoked_at, row.moved_at)
-
-    def state(self) -> LicenseState:
-        if (state := self.find_state()) is None:
-            raise LicenseError(
-                f"This home's ledger has no licence {self.license_id[:80]!r}.",
-                "`semiopen license list` shows their ids.",
-            )
-        return state
-
-    def add_revision(self, terms: Terms, envelope: Envelope) -> None:
-        same_number = self._select(revisions).filter_by(revision=terms.revision)
-        known = [row.sha256 for row in self._database.execute(same_number)]
-        if terms_sha256(envelope) in known:
-            return
-        self._insert(
-            revisions,
-            sha256=terms_sha256(envelope),
-            revision=terms.revision,
-            issued_at=terms.issued_at,
-            envelope=envelope.to_bytes(),
-        )
-        if known:
-            warnings.warn(
-                f"{terms.customer}'s licence {terms.license_id} was renewed twice as revision "
-                f"{terms.revision}, as after a restore. The latest renewal alone applies, so "
-                "repeat anything that it lacks.",
-                SemiOpenWarning,
-                stacklevel=2,
-            )
-
-    def revoke(self, when: int) -> None:
-        self._update(licenses, {"revoked_at": when})
-
-    def add_nonces(self, nonces: Iterable[str], is_used: bool = False) -> None:
-        """Add nonces for requests by file. One that is known keeps its state."""
-        if rows := [{"nonce": nonce} for nonce in nonces]:
-            add = insert_missing(offline_nonces).values(license_id=self.license_id, is_used=is_used)
-            self._database.execute(add, rows)
-
-    def nonces(self, is_used: bool) -> list[str]:
-        query = self._select(offline_nonces).filter_by(is_used=is_used).order_by(WRITING_ORDER)
-        return [row.nonce for row in self._database.execute(query)]
-
-    def has_unused_nonce(self, nonce: str) -> bool:
-        query = self._select(offline_nonces).filter_by(nonce=nonce, is_used=False)
-        return self._database.execute(query).first() is not None
-
-    def use_nonce(self, nonce: str) -> None:
-        self._update(offline_nonces, {"is_used": True}, nonce=nonce)
-
+class Account(Entry):
     def was_granted(self, nonce: str) -> bool:
         """Whether a grant of any licence has had this nonce."""
         query = sql.select(grants.c.id).filter_by(nonce=nonce)
         return self._database.execute(query).first() is not None
 
-    def stored_answer(self, request: Request) -> bytes | None:
-        query = sql.select(grants.c.answer).filter_by(request_sha256=request.claims.request_sha256)
-        answer: bytes | None = self._database.scalar(query)
-        return answer
+    def stored_answer(self, request: Request, enclave_key: PublicKey) -> bytes | None:
+        query = self._select(answers).filter_by(
+            enclave=enclave_key.fingerprint, request_sha256=request.claims.request_sha256
+        )
+        row = self._database.execute(query).first()
+        return None if row is None else bytes(row.answer)
 
     def enclave(self, fingerprint: str) -> EnclaveUsage | None:
-        return next(iter(self._enclaves(enclave=fingerprint)), None)
+        return next(iter(self._enclaves(enclaves.c.enclave == fingerprint)), None)
+
+    def note_use(self, claims: Claims, enclave_key: PublicKey, now: int) -> EnclaveUsage:
+        """Enter the use that an attested request reports, and return the enclave as it then is."""
+        before = self.enclave(enclave_key.fingerprint)
+        after = before or EnclaveUsage(
+            enclave=enclave_key.fingerprint, key=enclave_key.der, leases=0, granted=0, returned=None
+        )
+        if claims.demand:
+            used = claims.demand.used_tokens
+            after = self._caught_up(after, used + claims.unused_tokens)
+        else:
+            used = after.granted - claims.unused_tokens
+        # Never lower, since a host can deliver requests out of order.
+        after = after.changed(now, used=max(after.used, min(used, after.granted)))
+        self._save(before, after)
+        return after
 
     def debit(
         self,
         request: Request,
-        enclave_key: PublicKey,
+        enclave: EnclaveUsage,
         hardware: AttestedHardware,
         lease: Lease,
         answer: Answer,
         now: int,
+        ends_at: int,
     ) -> None:
-        """Log a lease, use up its nonce, and spend its tokens."""
-        enclave = enclave_key.fingerprint
+        """Log a lease, use up its nonce, and spend its tokens. `enclave` is from `note_use`."""
+        asked = {"enclave": enclave.enclave, "request_sha256": request.claims.request_sha256}
         self._insert(
             grants,
-            enclave=enclave,
-            request_sha256=request.claims.request_sha256,
+            **asked,
             nonce=request.claims.nonce,
             lease=lease.number,
             tokens=lease.tokens,
             seconds=lease.seconds,
             issued_at=now,
             tee=request.evidence.tee,
-            answer=answer.to_bytes(),
             **asdict(hardware),
         )
-        if self.enclave(enclave) is None:
-            self._insert(enclaves, enclave=enclave, key=enclave_key.der, leases=0, granted=0)
-        usage = {"leases": lease.number, "granted": enclaves.c.granted + lease.tokens}
-        self._update(enclaves, usage, enclave=enclave)
-        self.use_nonce(request.claims.nonce)
-        self._spend(lease.tokens)
+        old = answers.delete().filter_by(license_id=self.license_id)
+        self._database.execute(old.where(answers.c.useless_at < now))
+        useless_at = now + lease.transit_seconds + lease.seconds
+        self._put(answers, [asked | {"useless_at": useless_at, "answer": answer.to_bytes()}])
+        self._use_nonce(request.claims.nonce)
+        granted, ends_at = enclave.granted + lease.tokens, max(enclave.ends_at, ends_at)
+        self._save(
+            enclave, enclave.changed(now, leases=lease.number, granted=granted, ends_at=ends_at)
+        )
 
-    def settle(self, enclave: EnclaveUsage, used_tokens: int) -> int:
+    def settle(self, enclave: EnclaveUsage, used_tokens: int, now: int) -> int:
         """Close a running enclave's usage, and return how many tokens go back to the licence."""
-        returned = max(0, enclave.granted - used_tokens)
-        self._update(enclaves, {"returned": returned}, enclave=enclave.enclave)
-        self._spend(-returned)
+        after = self._caught_up(enclave, used_tokens)
+        returned = max(0, after.granted - used_tokens)
+        self._save(enclave, after.changed(now, used=after.granted - returned, returned=returned))
         return returned
 
-    def hand_over(self, now: int) -> ExportedAccount:
-        """Close the account here, and return it for a broker's ledger to open."""
-        state = self.state()
-        if state.moved_at is None:
-            self._update(licenses, {"moved_at": now})
-        rows = self._database.execute(self._select(revisions).order_by(revisions.c.revision)).all()
+    def totals(self, now: int) -> LicenseUsage:
+        return add_up(self._database, [self.state()], now, None, None)[0]
+
+    def usage_since(self, unix_time: int) -> AccountUsage:
+        since = self._select(reports).where(reports.c.reported_at >= unix_time)
+        return AccountUsage(
+            enclaves=self._enclaves(enclaves.c.changed_at >= unix_time),
+            reports=[Report(**_without_licence(row)) for row in self._database.execute(since)],
+        )
+
+    def merge_usage(self, usage: AccountUsage) -> None:
+        """Take in what another copy of this account knows. Either copy may be the older."""
+        known = (
+            {each.enclave: each for each in self._enclaves(sql.true())} if usage.enclaves else {}
+        )
+        spent, changed = 0, {}
+        for theirs in usage.enclaves:
+            ours = known.get(theirs.enclave)
+            if (merged := (ours or theirs).merged(theirs)) != ours:
+                spent += merged.spent - (ours.spent if ours else 0)
+                known[merged.enclave] = changed[merged.enclave] = merged
+        self._put(enclaves, list(map(dict, changed.values())))
+        self._add_reports(usage.reports)
+        self._spend(spent)
+
+    def exported(self) -> ExportedAccount:
+        """All that another ledger needs to open this account."""
+        state, usage = self.state(), self.usage_since(0)
         return ExportedAccount(
-            revisions=[Envelope.parse(row.envelope, "The ledger's licence") for row in rows],
+            revisions=[envelope for envelope, _ in self.revisions()],
             was_moved=state.moved_at is not None,
-            enclaves=self._enclaves(),
+            enclaves=usage.enclaves,
+            reports=usage.reports,
             spent=state.spent,
             revoked_at=state.revoked_at,
             unused_nonces=self.nonces(is_used=False),
             used_nonces=self.nonces(is_used=True),
         )
 
+    def _caught_up(self, enclave: EnclaveUsage, has_had: int) -> EnclaveUsage:
+        """An enclave that has had more than this ledger knows shows what a restore forgot."""
+        if (forgotten := has_had - enclave.granted) <= 0:
+            return enclave
+        room = max(0, _MOST_SPENT_ON_CLAIMS - self._row()["spent"])
+        return enclave.model_copy(update={"granted": enclave.granted + min(forgotten, room)})
+
+    def _save(self, before: EnclaveUsage | None, after: EnclaveUsage) -> None:
+        self._put(enclaves, [dict(after)])
+        if after.used != (before.used if before else 0):
+            self._add_reports([after.report])
+        self._spend(after.spent - (before.spent if before else 0))
+
     def _spend(self, tokens: int) -> None:
-        self._update(licenses, {"spent": licenses.c.spent + tokens})
+        if tokens:
+            self._change(spent=self._row()["spent"] + tokens)
 
-    def _enclaves(self, **where: object) -> list[EnclaveUsage]:
-        query = sql.select(*(enclaves.c[name] for name in EnclaveUsage.model_fields))
-        rows = self._database.execute(query.filter_by(license_id=self.license_id, **where))
-        return [EnclaveUsage(**row._asdict()) for row in rows]
+    def _enclaves(self, condition: sql.ColumnElement[bool]) -> list[EnclaveUsage]:
+        rows = self._database.execute(self._select(enclaves).where(condition))
+        return [EnclaveUsage(**_without_licence(row)) for row in rows]
 
-    def _select(self, table: sql.Table, *more: sql.Column[Any]) -> sql.Select[Any]:
-        return sql.select(table, *more).where(table.c.license_id == self.license_id)
+    def _add_reports(self, added: Sequence[Report]) -> None:
+        if rows := [dict(report, license_id=self.license_id) for report in added]:
+            self._database.execute(insert_missing(self._database, reports), rows)
 
-    def _insert(self, table: sql.Table, **values: object) -> None:
-        self._database.execute(table.insert().values(license_id=self.license_id, **values))
+    def _put(self, table: sql.Table, rows: Sequence[Mapping[str, object]]) -> None:
+        if owned := [{"license_id": self.license_id, **row} for row in rows]:
+            self._database.execute(insert_or_replace(self._database, table), owned)
 
-    def _update(self, table: sql.Table, values: dict[str, Any], **where: object) -> None:
-        rows = table.update().filter_by(license_id=self.license_id, **where)
-        self._database.execute(rows.values(values))
+
+def _without_licence(row: sql.Row[Any]) -> dict[str, Any]:
+    return {name: value for name, value in row._asdict().items() if name != "license_id"}

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import sqlalchemy as sql
 
+from semiopen.formats.environment import setting
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
+from semiopen.vendor_sdk.ledger.databases.inserts import insert_or_replace
 from semiopen.vendor_sdk.ledger.ledger import Ledger
 from semiopen.vendor_sdk.ledger.records import AttackResult
 from semiopen.vendor_sdk.ledger.schema import attack_results, audits, pushes
-from semiopen.vendor_sdk.ledger.sqlite import insert_or_replace
 
 
 def note_push(home: Path, seal_id: str, url: str, commit: str, tag: str | None) -> None:
@@ -37,8 +38,8 @@ def note_attack(home: Path, result: AttackResult) -> None:
 
 def _note(home: Path, table: sql.Table, what: str, **row: object) -> None:
     try:
-        with Ledger(home).transaction() as books:
-            books.database.execute(insert_or_replace(table).values(row))
+        with Ledger(home, setting("SEMIOPEN_LEDGER")).transaction() as books:
+            books.database.execute(insert_or_replace(books.database, table).values(row))
     except (SemiOpenError, OSError, UnicodeError) as error:
         message = f"{what} is done, but `semiopen list` will not show it. {error}"
         warnings.warn(message, SemiOpenWarning, stacklevel=4)

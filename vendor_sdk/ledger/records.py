@@ -1,14 +1,14 @@
 """The plain values that go into the ledger and come out of it."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
-
-from semiopen.formats.documents import Base64, Count, RandomId, Record, Sha256
+from semiopen.formats.errors import LicenseError
+from semiopen.formats.licensing.key_release import UNLIMITED
 from semiopen.formats.licensing.license import Terms
 from semiopen.formats.package.manifest import Measure
-from semiopen.formats.signing import Envelope
+
+Status = Literal["active", "revoked", "moved", "expired", "spent"]
 
 
 @dataclass(frozen=True)
@@ -17,22 +17,36 @@ class LicenseState:
 
     Attributes:
         terms: These are the signed terms of its latest revision, such as `license_id`.
-        spent: This many tokens were granted and not returned.
+        spent: This many tokens were granted and not returned. `LicenseUsage` tells how many of them
+            were used.
         revoked_at: The licence was revoked at this time, if at all.
-        moved_at: An export moved the licence to a broker's ledger at this time, if at all.
+        moved_at: The licence moved to a broker's ledger at this time, if at all.
+        moved_to: That ledger has this id. It is None if a file carried the licence.
+        signed_by: The root with this fingerprint signed the terms. It is None if the home does not
+            have that root, so that the signature could not be checked.
     """
 
     terms: Terms
     spent: int
     revoked_at: int | None
     moved_at: int | None
+    moved_to: str | None = None
+    signed_by: str | None = None
 
     @property
     def tokens_left(self) -> int:
-        """This many tokens of the allowance can still be granted."""
-        return max(0, self.terms.tokens - self.spent)
+        """This many tokens of the allowance can still be granted. If unlimited, it is 2^53 - 1."""
+        return UNLIMITED if self.terms.is_unlimited else max(0, self.terms.tokens - self.spent)
 
-    def status(self, now: float) -> Literal["active", "revoked", "moved", "expired", "spent"]:
+    def require_signed_by(self, root: str) -> None:
+        """Raise `LicenseError` unless the root with this fingerprint signed the terms."""
+        if self.signed_by != root:
+            raise LicenseError(
+                f"The ledger's licence {self.terms.license_id} is not signed by root {root}.",
+                "Someone may have written to the ledger's database. Restore it from a backup.",
+            )
+
+    def status(self, now: float) -> Status:
         """Say why the licence is not in use at the Unix time `now`, or else `active`."""
         if self.revoked_at is not None:
             return "revoked"
@@ -41,6 +55,37 @@ class LicenseState:
         if now >= self.terms.expires:
             return "expired"
         return "active" if self.tokens_left else "spent"
+
+
+@dataclass(frozen=True)
+class LicenseUsage:
+    """This is what has become of a licence's tokens.
+
+    With no period given, the used, leased, lost and left tokens add up to the allowance.
+
+    Attributes:
+        license_id: The licence has this id.
+        customer: This is your name for the customer.
+        name: The licence is for the package with this name.
+        version: The package has this version.
+        status: This is `active`, `revoked`, `moved`, `expired` or `spent`.
+        tokens: This is the whole allowance, or None if it is unlimited.
+        used_tokens: Enclaves reported, within the period, that they had used this many.
+        leased_tokens: Running enclaves now hold this many, or have used them since they reported.
+        lost_tokens: Enclaves whose leases ended within the period never accounted for this many.
+        tokens_left: This many can still be granted now. It is None if the licence is unlimited.
+    """
+
+    license_id: str
+    customer: str
+    name: str
+    version: str
+    status: Status
+    tokens: int | None
+    used_tokens: int
+    leased_tokens: int
+    lost_tokens: int
+    tokens_left: int | None
 
 
 @dataclass(frozen=True)
@@ -103,23 +148,3 @@ class AttackResult:
     query_tokens: int
     recovery: float
     is_audit: bool = True  # False for the quick table that is scored beside SOLID.
-
-
-class EnclaveUsage(Record):
-    """What one enclave has had from a licence. Exports store it in this form."""
-
-    enclave: Sha256
-    key: Base64
-    leases: Count
-    granted: Count
-    returned: Count | None
-
-
-class ExportedAccount(Record):
-    revisions: Annotated[list[Envelope], Field(min_length=1)]
-    was_moved: bool  # By an earlier export, so the figures below may be stale.
-    enclaves: list[EnclaveUsage]
-    spent: Count
-    revoked_at: Count | None
-    unused_nonces: list[RandomId]
-    used_nonces: list[RandomId]

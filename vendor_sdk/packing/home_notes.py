@@ -6,8 +6,8 @@ from pathlib import Path
 from semiopen.formats.errors import SemiOpenError, SemiOpenWarning
 from semiopen.vendor_sdk.audit.attacks.recipes import TABLE
 from semiopen.vendor_sdk.home.audits import KnownRecovery, breaks, known_recovery
+from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.keys.records import SealRecord
-from semiopen.vendor_sdk.ledger.ledger import Ledger
 from semiopen.vendor_sdk.ledger.notes import note_attack
 from semiopen.vendor_sdk.ledger.records import AttackResult
 from semiopen.vendor_sdk.packing.selecting import CheckedSelection
@@ -16,7 +16,7 @@ from semiopen.vendor_sdk.packing.selecting import CheckedSelection
 def audited_recovery(home: Path, seal: SealRecord) -> KnownRecovery | None:
     """By real audits alone: a package that has had only SOLID's table is still unaudited."""
     try:
-        attack_results = ledger.attack_results() if (ledger := Ledger.find(home)) else []
+        attack_results = ledger.attack_results() if (ledger := Home(home).find_ledger()) else []
     except (SemiOpenError, OSError) as error:
         warnings.warn(f"The home's audits cannot be read. {error}", SemiOpenWarning, stacklevel=3)
         attack_results = []

@@ -24,6 +24,7 @@ from semiopen.cli.output import json_option, print_json
 @click.option("--local", "seal_id", hidden=True)
 @options.download
 @options.passphrase_file
+@options.ledger
 @json_option
 def grant(
     request: str | None,
@@ -32,19 +33,20 @@ def grant(
     seal_id: str | None,
     download: bool,
     passphrase_file: str | None,
+    ledger: str | None,
     as_json: bool,
 ) -> None:
     """Answer the REQUEST file of an enclave behind an air gap."""
     if seal_id is not None:
         _grant_to_parent(seal_id)
     elif statement is not None and request is None:
-        returned = semiopen.Licensing().settle(statement)
+        returned = semiopen.Licensing(ledger=ledger).settle(statement)
         if as_json:
             print_json({"returned_tokens": returned})
         else:
             click.echo(f"Returned {returned:,} tokens.")
     elif request is not None and statement is None:
-        licensing = semiopen.Licensing(passphrase_file=passphrase_file)
+        licensing = semiopen.Licensing(passphrase_file=passphrase_file, ledger=ledger)
         try:
             lease = licensing.grant(request, output, download=download)
         except semiopen.RefusalError as error:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 import semiopen
+from semiopen.cli import options
 from semiopen.cli.licenses import license_fields, print_licenses
 from semiopen.cli.output import day, json_option, print_json, print_table
 from semiopen.cli.reports import percent
@@ -16,10 +17,11 @@ if TYPE_CHECKING:
 
 
 @click.command("list")
+@options.ledger
 @json_option
-def list_packages(as_json: bool) -> None:
+def list_packages(ledger: str | None, as_json: bool) -> None:
     """Show this home's packages, seals, audits and licences."""
-    listing = semiopen.list_packages()
+    listing = semiopen.list_packages(ledger=ledger)
     if as_json:
         packages = [
             dataclasses.asdict(each) | {"audit": each.audit and each.audit.model_dump(mode="json")}

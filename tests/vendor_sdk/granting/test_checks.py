@@ -206,12 +206,12 @@ def test_the_log_entry_and_the_debit_are_one_transaction(site, monkeypatch):
     assert (site.ledger.grants(), site.state(license_id).spent) == ([], 0)
 
 
-def test_a_grant_reads_the_key_store_once(site, monkeypatch):
+def test_a_grant_does_not_read_an_unchanged_key_store_again(site, monkeypatch):
     asker = Asker(site, site.issue()[1])
     read = mock.Mock(wraps=vault.read_capped)
     monkeypatch.setattr(vault, "read_capped", read)
     assert asker.failed_checks() == []
-    assert read.call_count == 1
+    assert read.call_count == 0
 
 
 def test_a_lease_never_outlasts_its_licence(site):
@@ -222,8 +222,8 @@ def test_the_ledger_is_owner_only_and_refuses_a_newer_schema(site):
     path = site.broker_home / "ledger.sqlite3"
     assert path.stat().st_mode & 0o777 == 0o600
     with sqlite3.connect(path) as database:
-        database.execute("UPDATE about SET schema_version = 2")
-    with pytest.raises(semiopen.NewerFormatError, match="schema version 2"):
+        database.execute("UPDATE about SET schema_version = 99")
+    with pytest.raises(semiopen.NewerFormatError, match="schema version 99"):
         semiopen.Licensing(site.broker_home)
 
 
