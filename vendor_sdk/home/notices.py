@@ -10,7 +10,6 @@ from cryptography import x509
 
 from semiopen.formats.licensing.license import Terms
 from semiopen.vendor_sdk.home.home import Home
-from semiopen.vendor_sdk.ledger.ledger import Ledger
 from semiopen.vendor_sdk.ledger.records import LicenseState
 
 _DAY = 86_400
@@ -37,10 +36,23 @@ class Notice:
 def notices(home: Home, now: float) -> list[Notice]:
     """This needs no passphrase, and creates no ledger."""
     states = []
-    if ledger := Ledger.find(home.folder):
-        with ledger.transaction() as books:
+    if ledger := home.find_ledger():
+        with ledger.reading() as books:
             states = books.licenses()
-    return [notice for state in states for notice in _license_notices(state, now)]
+    found = [notice for state in states for notice in _license_notices(state, now)]
+    return [*found, *_grant_key_notices(home, now)]
+
+
+def _grant_key_notices(home: Home, now: float) -> Iterator[Notice]:
+    for root, end in home.keyring.grant_key_ends().items():
+        if end - now < _GRANT_KEY_NOTICE:
+            fate = f"{'ends' if now < end else 'ended'} on {_day(end)}" if end else "is retired"
+            yield Notice(
+                "grant_key",
+                root,
+                f"The grant key for root {root[:16]} {fate}, and no lease outlasts it. On the "
+                "builder, `semiopen broker sync` or `keys export` gives a broker a new one.",
+            )
 
 
 def _license_notices(state: LicenseState, now: float) -> Iterator[Notice]:

@@ -16,7 +16,7 @@ from semiopen.vendor_sdk.ledger.records import LicenseState
 
 def warn_past_audit(home: Home, seal: SealRecord) -> None:
     """Customers can pool their answers, and tokens that were spent honestly are answers too."""
-    with home.ledger.transaction() as books:
+    with home.ledger.reading() as books:
         licenses, attack_results = books.licenses(), books.attack_results()
     catalog = home.keyring.catalog()
     related = [each for each in catalog.seals.values() if each.source_sha256 == seal.source_sha256]
@@ -66,6 +66,16 @@ def warn_of_weak_policy(terms: Terms) -> None:
 def warn_of_short_certificates(terms: Terms) -> None:
     for notice in certificate_notices(terms, time.time()):
         warnings.warn(notice.message, SemiOpenWarning, stacklevel=3)
+
+
+def warn_of_repeat(earlier: Terms) -> None:
+    warnings.warn(
+        f"{earlier.customer}'s licence had the same renewal at "
+        f"{time.strftime('%H:%M UTC', time.gmtime(earlier.issued_at))}, so no time or tokens were "
+        "added now. Give --again to add them a second time.",
+        SemiOpenWarning,
+        stacklevel=4,
+    )
 
 
 def warn_of_slow_leases(terms: Terms) -> None:

@@ -5,13 +5,14 @@ import time
 from collections.abc import Sequence
 
 from semiopen.formats.errors import LicenseError
-from semiopen.formats.files import StrPath, new_file, user_path
-from semiopen.formats.licensing.license import read_license
+from semiopen.formats.files import StrPath, user_path
+from semiopen.formats.licensing.license import License, read_license
 from semiopen.formats.signing import SigningKey
 from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.home.naming import license_named
 from semiopen.vendor_sdk.keys.lookup import seal_in_use
+from semiopen.vendor_sdk.keys.records import Role
 from semiopen.vendor_sdk.ledger.books import Books
 from semiopen.vendor_sdk.ledger.records import LicenseState
 from semiopen.vendor_sdk.licensing.broker_input import BrokerOptions
@@ -23,7 +24,7 @@ from semiopen.vendor_sdk.licensing.cautions import (
 )
 from semiopen.vendor_sdk.licensing.drafts import Draft, LeaseOptions
 from semiopen.vendor_sdk.licensing.image_fit import images_for
-from semiopen.vendor_sdk.licensing.license_files import draw_nonces, publish
+from semiopen.vendor_sdk.licensing.license_files import draw_nonces, writable_file, write_license
 from semiopen.vendor_sdk.licensing.term_input import When, one_or_more
 
 
@@ -133,9 +134,12 @@ class Issuing:
             ),
             disclose_weights=disclose_weights,
         )
-        with self._home.ledger.transaction() as books:
+        with self._home.ledger.reading() as books:
             old = None if like is None else _license_to_carry(books, like)
             revision = books.revision_to_pin(seal.seal_id)
+        if old:  # An earlier package may have had another root of this builder's.
+            own = [n for n, role in self._home.keyring.roles().items() if role is Role.BUILDER]
+            old.require_signed_by(next((n for n in own if n == old.signed_by), seal.root))
         terms = draft.terms(
             seal, holder.public, old.terms if old else None, revision, int(time.time())
         )
@@ -143,15 +147,20 @@ class Issuing:
             nonces = 0 if terms.broker else 100
         if not (terms.broker or nonces):
             raise LicenseError("With neither a broker nor nonces, no request could be made.")
-        path = new_file(output, LicenseError)
+        path = writable_file(output)
         new_nonces = draw_nonces(nonces)
         warn_of_weak_policy(terms)
         warn_of_short_certificates(terms)
         root, _ = self._home.keyring.signing_root(seal.root)
+        envelope = root.sign(terms)
+        self._home.note_roles()
         self._home.keyring.add_holder(terms.license_id, seal.package_id, holder)
         with self._home.ledger.account(terms.license_id) as account:
             account.open(terms.package_id)
-            state = publish(account, terms, root, holder, new_nonces, path)
+            account.add_revision(terms, envelope)
+            account.add_nonces(new_nonces)
+            state = account.state()
+        write_license(path, License(root.public, terms, envelope, holder, new_nonces))
         warn_past_audit(self._home, seal)
         if old:
             warn_of_unseen_revocation(old)

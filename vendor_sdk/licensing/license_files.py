@@ -1,14 +1,16 @@
-"""Signing a licence's terms, entering them in the ledger, and writing the customer's file."""
+"""The customer's licence file.
+
+It is written only once the ledger has its terms, so no kill leaves a signed licence that the
+vendor does not know of. The key store keeps the holder's key, so a renewal can write it again.
+"""
 
 import secrets
+import tempfile
 from pathlib import Path
 
-from semiopen.formats.errors import LicenseError
-from semiopen.formats.files import write_private
-from semiopen.formats.licensing.license import MAX_NONCES, LicenseFile, Terms
-from semiopen.formats.signing import Signer, SigningKey
-from semiopen.vendor_sdk.ledger.accounts import Account
-from semiopen.vendor_sdk.ledger.records import LicenseState
+from semiopen.formats.errors import LicenseError, SemiOpenError
+from semiopen.formats.files import StrPath, new_file, write_private
+from semiopen.formats.licensing.license import MAX_NONCES, License, LicenseFile, Terms, read_license
 
 
 def draw_nonces(count: int) -> list[str]:
@@ -17,24 +19,38 @@ def draw_nonces(count: int) -> list[str]:
     return [secrets.token_hex(16) for _ in range(count)]
 
 
-def publish(
-    account: Account,
-    terms: Terms,
-    root: Signer,
-    holder: SigningKey,
-    new_nonces: list[str],
-    path: Path | None,
-) -> LicenseState:
-    envelope = root.sign(terms)
-    account.add_revision(terms, envelope)
-    account.add_nonces(new_nonces)
-    if path is not None:
-        unused = account.nonces(is_used=False)
-        file = LicenseFile(
-            root_key=root.public.der,
-            terms=envelope,
-            holder_private_key=holder.private_der(),
-            nonces=unused[-MAX_NONCES:],
-        )
+def writable_file(output: StrPath) -> Path:
+    """Find a full or read-only folder now, while the ledger is still unchanged."""
+    path = new_file(output, LicenseError)
+    try:
+        with tempfile.TemporaryFile(dir=path.parent) as trial:
+            trial.write(b"\n")
+    except OSError as error:
+        raise LicenseError(
+            f"{path} cannot be written: {error.strerror}.", "Nothing was changed."
+        ) from None
+    return path
+
+
+def holds_terms(output: StrPath, terms: Terms) -> bool:
+    try:
+        return read_license(output).terms == terms
+    except SemiOpenError:
+        return False
+
+
+def write_license(path: Path, license: License) -> None:
+    file = LicenseFile(
+        root_key=license.root.der,
+        terms=license.envelope,
+        holder_private_key=license.holder.private_der(),
+        nonces=license.nonces[-MAX_NONCES:],
+    )
+    try:
         write_private(path, file.to_bytes(indent=1), replace=False)
-    return account.state()
+    except OSError as error:
+        raise LicenseError(
+            f"The ledger has the new terms, but {path} cannot be written: {error.strerror}.",
+            f"`semiopen license renew {license.terms.license_id} -o FILE` writes the file, and "
+            "adds nothing.",
+        ) from None

@@ -13,8 +13,9 @@ from semiopen.vendor_sdk.granting.granter import Granter
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.home.naming import license_named, licenses_named
 from semiopen.vendor_sdk.home.notices import Notice, is_in_force, notices
+from semiopen.vendor_sdk.home.usage import Bound, usage_of
 from semiopen.vendor_sdk.keys.lookup import seals_named
-from semiopen.vendor_sdk.ledger.records import GrantRecord, LicenseState
+from semiopen.vendor_sdk.ledger.records import GrantRecord, LicenseState, LicenseUsage
 from semiopen.vendor_sdk.licensing.cautions import (
     warn_of_stranded,
 )
@@ -48,6 +49,7 @@ class Licensing(Issuing, Renewing):
     ) -> None:
         self._home = Home(home, passphrase_file=passphrase_file, ledger=ledger)
         self._keyring, self._ledger = self._home.keyring, self._home.ledger
+        self._renewed = set()
 
     def revoke(self, license_id: str) -> LicenseState:
         """Refuse every later request under a licence, and return the licence.
@@ -57,12 +59,11 @@ class Licensing(Issuing, Renewing):
         A running enclave stops when its lease ends. If the licence has moved to a broker, this
         raises `LicenseError`, since it works there until the broker is told.
         """
-        with self._ledger.transaction() as books:
+        with self._ledger.reading() as books:
             in_force = functools.partial(is_in_force, now=time.time())
             license_id = license_named(books, license_id, could_be_meant=in_force).terms.license_id
         with self._ledger.account(license_id) as account:
-            if account.state().revoked_at is None:
-                account.revoke(int(time.time()))
+            account.revoke(int(time.time()))
             state = account.state()
         if state.moved_at is not None:
             raise LicenseError(
@@ -80,13 +81,27 @@ class Licensing(Issuing, Renewing):
         if str(seal).strip().lower() == records[0].package_id:
             raise LicenseError(f"{seal} is a package's id.", "Give the seal's, or its folder.")
         self._keyring.retire(records[0].seal_id)
+        with self._ledger.transaction() as books:
+            books.retire(records[0].seal_id, int(time.time()))
         warn_of_stranded(self._keyring.catalog(), records[0], self.licenses())
         return records[0].seal_id
 
     def licenses(self) -> list[LicenseState]:
         """Return every licence in this home's ledger, oldest first."""
-        with self._ledger.transaction() as books:
+        with self._ledger.reading() as books:
             return books.licenses()
+
+    def usage(
+        self, name: str | None = None, *, start: Bound | None = None, end: Bound | None = None
+    ) -> list[LicenseUsage]:
+        """Return the tokens that each licence has used, holds and has lost, oldest licence first.
+
+        Args:
+            name: Only this licence, or this customer's licences, are returned.
+            start: Use and losses count from this moment, or from the start of this day in UTC.
+            end: They count until just before this moment, or to the end of this day in UTC.
+        """
+        return usage_of(self._home, name, start, end)
 
     def notices(self) -> list[Notice]:
         """Return what will soon stop a customer: licences, certificates and keys near their end."""
@@ -94,7 +109,7 @@ class Licensing(Issuing, Renewing):
 
     def grants(self, license_id: str | None = None) -> list[GrantRecord]:
         """Return the leases granted to one licence, to one customer or to all, oldest first."""
-        with self._ledger.transaction() as books:
+        with self._ledger.reading() as books:
             if license_id is None:
                 return books.grants(None)
             named = [state.terms.license_id for state in licenses_named(books, license_id)]

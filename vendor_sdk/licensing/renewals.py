@@ -1,7 +1,9 @@
 """A licence's next revision, from the options of `renew`."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from semiopen.formats.errors import LicenseError
 from semiopen.formats.licensing.key_release import UNLIMITED
@@ -14,7 +16,10 @@ from semiopen.vendor_sdk.licensing.term_input import (
     parse_allowance,
     parse_expiry,
     require_hardware,
+    span_of,
 )
+
+_RETRY_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -37,10 +42,7 @@ class Renewal:
             fields["seal_ids"] = [*old.seal_ids, self.added_seal_id]
         fields["hub_revision"] = revision_to_pin(fields["seal_ids"][-1])
         fields["tokens"] = self._allowance(old)
-        if self.expires is not None:
-            fields["expires"] = parse_expiry(self.expires, max(now, old.expires))
-            if fields["expires"] < old.expires:
-                raise LicenseError("A renewal cannot shorten a licence.", "Revoke it instead.")
+        fields["expires"] = self._expiry(old, now)
         if self.hardware.sets_a_term:
             require_hardware(old.tees)
             fields["hardware"] = build_policy(old.tees, self.hardware, old.hardware)
@@ -48,6 +50,36 @@ class Renewal:
             require_hardware(old.tees)
             fields["hardware"] = tighten_policy(old.tees, fields["hardware"], self.higher_floors)
         return checked_terms(fields | self.brokers.fields(old.brokers) | self.lease.fields())
+
+    def made_lately(self, revisions: Sequence[Terms], now: int) -> list[Terms]:
+        """The recent revisions that added the very time and tokens that this would add."""
+        span = span_of(self.expires)
+        if span is None and self.added_tokens is None:
+            return []  # Repeating it does no harm.
+        # A job that renews by an hour every hour is not retrying.
+        seconds = _RETRY_SECONDS if span is None else min(_RETRY_SECONDS, span // 2)
+        return [
+            after
+            for before, after in itertools.pairwise(revisions)
+            if abs(now - after.issued_at) < seconds and self._leads(before, after)
+        ]
+
+    def without_additions(self) -> Self:
+        return replace(self, expires=None, tokens=None, added_tokens=None)
+
+    def _leads(self, before: Terms, after: Terms) -> bool:
+        try:
+            reached = self._expiry(before, after.issued_at), self._allowance(before)
+        except LicenseError:
+            return False
+        return (before.expires, before.tokens) != reached == (after.expires, after.tokens)
+
+    def _expiry(self, old: Terms, now: int) -> int:
+        if self.expires is None:
+            return old.expires
+        if (expires := parse_expiry(self.expires, max(now, old.expires))) < old.expires:
+            raise LicenseError("A renewal cannot shorten a licence.", "Revoke it instead.")
+        return expires
 
     def _allowance(self, old: Terms) -> int:
         if self.tokens is not None:

@@ -59,6 +59,13 @@ def parse_expiry(value: When, start: int) -> int:
         raise LicenseError(error.message, "Write it as 2030-12-31, or as a span: 90d.") from None
 
 
+def span_of(value: When | None) -> int | None:
+    """In seconds, or None for a day or a moment, which ends the same whenever it is given."""
+    if value is None:
+        return None
+    return span if (span := parse_expiry(value, 0)) != parse_expiry(value, 1) else None
+
+
 def check_tees(tees: Sequence[str], disclose_weights: bool, has_hardware_terms: bool) -> None:
     if not tees or not set(tees) <= {SIMULATED, *HARDWARE_KINDS}:
         raise LicenseError(f"The TEE must be one of {', '.join([*HARDWARE_KINDS, SIMULATED])}.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,9 +10,13 @@ import click
 import semiopen
 from semiopen.cli import options
 from semiopen.cli.output import json_option, moment, note, print_facts, print_json, print_table
+from semiopen.cli.usage import usage as usage_command
 
 if TYPE_CHECKING:
-    from semiopen import LicenseState
+    from semiopen import LicenseState, LicenseUsage
+
+
+_USAGE_FIELDS = ("used_tokens", "leased_tokens", "lost_tokens")
 
 
 def license_fields(state: "LicenseState") -> dict[str, Any]:
@@ -29,22 +34,35 @@ def _tokens(count: int, state: "LicenseState") -> str:
     return "unlimited" if state.terms.is_unlimited else f"{count:,}"
 
 
-def print_licenses(states: "list[LicenseState]") -> None:
+def print_licenses(
+    states: "list[LicenseState]", usages: "Mapping[str, LicenseUsage] | None" = None
+) -> None:
+    def row(state: "LicenseState") -> list[str]:
+        terms = state.terms
+        usage = usages[terms.license_id] if usages else None
+        counts = [getattr(usage, name) for name in _USAGE_FIELDS] if usage else []
+        return [
+            terms.license_id,
+            terms.customer,
+            f"{terms.name} {terms.version}",
+            moment(terms.expires),
+            *(f"{count:,}" for count in counts),
+            _tokens((usage or state).tokens_left or 0, state),
+            _tokens(terms.tokens, state),
+            state.status(time.time()),
+        ]
+
+    counted = [] if usages is None else ["Used", "Leased", "Lost"]
     print_table(
-        ["Licence", "Customer", "Package", "Expires", "Spent", "Tokens", "Status"],
-        (
-            [
-                state.terms.license_id,
-                state.terms.customer,
-                f"{state.terms.name} {state.terms.version}",
-                moment(state.terms.expires),
-                f"{state.spent:,}",
-                _tokens(state.terms.tokens, state),
-                state.status(time.time()),
-            ]
-            for state in states
-        ),
+        ["Licence", "Customer", "Package", "Expires", *counted, "Left", "Tokens", "Status"],
+        map(row, states),
     )
+
+
+def _usage_fields(usage: "LicenseUsage") -> dict[str, Any]:
+    """All from one reading of the ledger, so that they add up while a broker is granting."""
+    counts = {name: getattr(usage, name) for name in _USAGE_FIELDS}
+    return counts | {"spent": sum(counts.values()), "tokens_left": usage.tokens_left}
 
 
 def _show(state: "LicenseState", as_json: bool) -> None:
@@ -93,7 +111,7 @@ _allow_milan = click.option(
 )
 
 
-@click.group()
+@click.group(commands=[usage_command])
 def license() -> None:
     """Issue, renew, list and revoke customers' licences.
 
@@ -227,6 +245,7 @@ def issue(passphrase_file: str | None, ledger: str | None, as_json: bool, **give
 @_broker_certificate
 @click.option("--lease-time", help="Later leases last this long.")
 @click.option("--lease-tokens", help="Later leases hold at most this many tokens.")
+@click.option("--again", is_flag=True, help="Add a span or tokens even if this looks like a retry.")
 @click.option("-o", "--output", metavar="FILE", help="Also write a fresh file for the customer.")
 @options.passphrase_file
 @options.ledger
@@ -234,12 +253,15 @@ def issue(passphrase_file: str | None, ledger: str | None, as_json: bool, **give
 def renew(passphrase_file: str | None, ledger: str | None, as_json: bool, **given: Any) -> None:
     """Extend LICENSE, top it up, change its brokers or image, or raise its floors.
 
-    Running enclaves learn of it at their next renewal.
+    Running enclaves learn of it with their next lease. The command is safe to retry: the same
+    span and tokens are not added twice within an hour, unless you give --again.
     """
     state = semiopen.Licensing(passphrase_file=passphrase_file, ledger=ledger).renew(**given)
     _show(state, as_json)
     if given["image"] and given["output"] is None:
         note("The customer's own checks still go by the old image. -o writes them a fresh file.")
+    if given["broker"] or given["broker_certificate"]:
+        note("Enclaves go on asking the old brokers until they restart with the new file.")
     if state.moved_at is not None:
         note("Its ledger is a broker's: run `semiopen broker sync`, or `keys export`.")
 
@@ -257,12 +279,20 @@ def revoke(license_id: str, ledger: str | None, as_json: bool) -> None:
 @options.ledger
 @json_option
 def list_licenses(ledger: str | None, as_json: bool) -> None:
-    """Show this ledger's licences and their usage."""
-    states = semiopen.Licensing(ledger=ledger).licenses()
+    """Show this ledger's licences and their usage, and warn of those near their end."""
+    licensing = semiopen.Licensing(ledger=ledger)
+    states, notices = licensing.licenses(), licensing.notices()
+    usages = {usage.license_id: usage for usage in licensing.usage()}
     if as_json:
-        print_json({"licenses": [license_fields(state) for state in states]})
-        return
-    print_licenses(states)
+        listed = [
+            license_fields(state) | _usage_fields(usages[state.terms.license_id])
+            for state in states
+        ]
+        print_json({"licenses": listed, "notices": list(map(dataclasses.asdict, notices))})
+    else:
+        print_licenses(states, usages)
+    for notice in notices:
+        note(f"Warning: {notice.message}")
 
 
 @license.command()
