@@ -88,12 +88,15 @@ def test_run_answers_a_prompt_through_the_chat_template(package, stock):
 
 def test_run_with_no_prompt_keeps_the_conversation(package, stock):
     tokenizer = AutoTokenizer.from_pretrained(package)
-    messages, expected = [], ""
+    messages, expected, replies = [], "", []
     for line in ("One", "Two"):
         messages.append({"role": "user", "content": line})
         messages.append({"role": "assistant", "content": stock_reply(stock, tokenizer, messages)})
         expected += harmless(messages[-1]["content"]) + "\n"
+        replies.append({"prompt": line, "reply": messages[-1]["content"]})
     assert cli("run", package, "--max-new-tokens", 10, stdin="One\n\nTwo\n").stdout == expected
+    lines = cli("run", package, "--max-new-tokens", 10, "--json", stdin="One\nTwo\n").stdout
+    assert list(map(json.loads, lines.splitlines())) == replies
 
 
 def test_a_chat_survives_a_bad_prompt_and_an_abandoned_reply(model, package):

@@ -62,7 +62,8 @@ def verify(file: str, as_json: bool, **options: Any) -> None:
 
 @evidence.command()
 @click.option("-o", "--output", metavar="FILE", help="Write to this new file, not to stdout.")
-def collect(output: str | None) -> None:
+@json_option
+def collect(output: str | None, as_json: bool) -> None:
     """Describe this VM, so that a vendor can tie a licence to it.
 
     Run the command as root in an SEV-SNP or TDX guest. It writes the TEE kind, chip id and firmware
@@ -70,12 +71,12 @@ def collect(output: str | None) -> None:
     login, run `enclave probe` on the host instead.
     """
     document = semiopen.collect_evidence().to_bytes(indent=2)
-    if output is None:
-        click.echo(document, nl=False)
-    else:
+    if output is not None:
         with user_path(output).open("xb") as file:
             file.write(document)
         note(f"Wrote {output}. Send it to the vendor.")
+    if output is None or as_json:
+        click.echo(document, nl=False)
 
 
 def _as_json(appraisal: "Appraisal") -> dict[str, Any]:

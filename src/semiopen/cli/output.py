@@ -28,6 +28,11 @@ def print_json(fields: Mapping[str, Any]) -> None:
     click.echo(json.dumps(fields, indent=2))
 
 
+def print_json_line(fields: Mapping[str, Any]) -> None:
+    """For a command that goes on running, whose reader takes each line as it comes."""
+    click.echo(json.dumps(fields))
+
+
 def print_facts(facts: Mapping[str, object]) -> None:
     width = max(map(len, facts)) + 2
     for name, value in facts.items():

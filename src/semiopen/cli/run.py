@@ -7,7 +7,7 @@ import click
 
 import semiopen
 from semiopen.cli import options
-from semiopen.cli.output import note
+from semiopen.cli.output import json_option, note, print_json_line
 from semiopen.runtime.process.console import harmless
 
 
@@ -36,14 +36,27 @@ from semiopen.runtime.process.console import harmless
 @options.allow_derived
 @options.revision
 @options.endpoint
+@json_option
 def run(
-    package: str, prompt: str | None, max_new_tokens: int, temperature: float | None, **given: Any
+    package: str,
+    prompt: str | None,
+    max_new_tokens: int,
+    temperature: float | None,
+    as_json: bool,
+    **given: Any,
 ) -> None:
-    """Answer PROMPT, or chat a line at a time until the end of input (Ctrl-D)."""
+    """Answer PROMPT, or chat a line at a time until the end of input (Ctrl-D).
+
+    With --json, each reply is one line that holds `prompt` and `reply`.
+    """
     chat = semiopen.Chat(package, **given | {"enclave": given["enclave"] or None})
 
     def answer(text: str) -> None:
-        for piece in chat.reply(text, max_new_tokens=max_new_tokens, temperature=temperature):
+        pieces = chat.reply(text, max_new_tokens=max_new_tokens, temperature=temperature)
+        if as_json:
+            print_json_line({"prompt": text, "reply": "".join(pieces)})
+            return
+        for piece in pieces:
             click.echo(harmless(piece), nl=False)
         click.echo()
 
@@ -60,7 +73,7 @@ def run(
                 if typed.strip():
                     answer(typed)
             except KeyboardInterrupt:
-                click.echo()
+                click.echo(err=as_json)
             except semiopen.SemiOpenError as error:
                 note(f"Error: {error}")
 

@@ -101,4 +101,5 @@ def test_collect_writes_a_machine_file_and_overwrites_nothing(amd, tmp_path, mon
     assert run("collect", "-o", path).exit_code == 0
     assert Machine.parse(path.read_bytes(), "The file").chip_id == amd.chip_id
     assert run("collect").stdout == path.read_text()
+    assert run("collect", "-o", tmp_path / "other.json", "--json").stdout == path.read_text()
     assert "exists" in run("collect", "-o", path).stderr
