@@ -42,5 +42,5 @@ as customer enclave status "$work/enclave.json"
 echo "== The enclave stops and returns what it did not use"
 kill "$server"
 wait "$server"
-as broker license grants
-as broker license list
+as broker license grants Acme
+as broker license usage Acme
