@@ -75,6 +75,10 @@ class GrantError(SemiOpenError):
     """The vendor could not be asked for a key or refused, or the enclave refused the answer."""
 
 
+class OutageError(GrantError):
+    """No broker can decide just now, as during a restart. An enclave answers by asking again."""
+
+
 class EnclaveError(SemiOpenError):
     """The enclave cannot be started or reached, or refused a call."""
 

@@ -27,6 +27,11 @@ def is_own_root(key: PublicKey) -> bool:
         return False
 
 
+def statements_folder() -> Path:
+    """Where a stopped enclave's statement waits until a broker has taken it."""
+    return home_folder() / "statements"
+
+
 def record_saving(derived_file: bytes) -> None:
     """Note in this user's home that these are the user's own weights."""
     path = _record_path(hashlib.sha256(derived_file).hexdigest())

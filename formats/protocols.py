@@ -7,8 +7,9 @@ from semiopen.formats.errors import ProtocolError
 
 STEP_PROTOCOLS = (1, 2)  # Between a client and an enclave.
 RAGGED_PROTOCOL = 2  # From this one on, a step may carry sequences with pasts of their own.
-RELEASE_PROTOCOLS = (1, 2)  # Between an enclave and a broker.
+RELEASE_PROTOCOLS = (1, 2, 3)  # Between an enclave and a broker.
 LEASE_BINDING_PROTOCOL = 2  # From this one on, a grant's terms are bound to its wrapped key.
+DEMAND_PROTOCOL = 3  # From this one on, a request reports its use, and leases start small.
 
 _UPGRADES = {
     "client": "Upgrade semiopen in the client.",

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from cryptography.hazmat.primitives import hpke
-from pydantic import ConfigDict, Field, StringConstraints
+from pydantic import ConfigDict, Field, StringConstraints, model_validator
 
 from semiopen.formats.documents import (
     Base64,
@@ -23,7 +23,13 @@ from semiopen.formats.documents import (
     since,
 )
 from semiopen.formats.errors import GrantError
-from semiopen.formats.protocols import LEASE_BINDING_PROTOCOL, RELEASE_PROTOCOLS, Choice, agree
+from semiopen.formats.protocols import (
+    DEMAND_PROTOCOL,
+    LEASE_BINDING_PROTOCOL,
+    RELEASE_PROTOCOLS,
+    Choice,
+    agree,
+)
 from semiopen.formats.signing import Envelope, PublicKey
 
 SIMULATED = "simulated"
@@ -144,6 +150,12 @@ class Request(Document):
             spoken = Choice.from_fields(fields, what).protocol
             agree("broker", RELEASE_PROTOCOLS, "enclave", [spoken])
         return super().from_fields(fields, what)
+
+    @model_validator(mode="after")
+    def _has_the_claims_of_its_protocol(self) -> Self:
+        if (self.claims.demand is None) == (self.protocol >= DEMAND_PROTOCOL):
+            raise ValueError("its demand does not agree with its protocol")
+        return self
 
 
 class Usage(Document):

@@ -99,12 +99,25 @@ class License:
     holder: SigningKey
     nonces: list[str]
 
-    def broker_at(self, url: str | None) -> Broker | None:
-        """The terms' broker, or one at another address with the same certificate."""
+    def brokers_at(self, url: str | None) -> list[Broker]:
+        """The terms' brokers, or the one at `url`, which may show any of their certificates."""
+        brokers = self.terms.brokers
         if url is None:
-            return self.terms.broker
-        certificate = self.terms.broker.certificate if self.terms.broker else None
-        return Broker.from_fields({"url": url, "certificate": certificate}, "The broker's address")
+            return brokers
+        if named := [each for each in brokers if each.url.rstrip("/") == url.rstrip("/")]:
+            return named[:1]
+        pinned = "\n".join(dict.fromkeys(each.certificate for each in brokers if each.certificate))
+        given = Broker.from_fields({"url": url}, "The broker's address")
+        return [given.model_copy(update={"certificate": pinned or None})]
+
+    def supersedes(self, other: "License") -> bool:
+        """Whether this is the same licence, and no older. The ledger ranks terms in this order."""
+        ours, theirs = self.terms, other.terms
+        return (
+            self.root.der == other.root.der
+            and ours.license_id == theirs.license_id
+            and (ours.issued_at, ours.revision) >= (theirs.issued_at, theirs.revision)
+        )
 
     def require_covers(self, package: SignedPackage) -> None:
         package.require_signer(self.root, "the licence's root key")

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from semiopen.formats.documents import Count, Label, OpenRecord, RandomId, Record, parse_json_object
 from semiopen.formats.errors import FormatError
-from semiopen.formats.licensing.key_release import SignedGrant
+from semiopen.formats.licensing.key_release import UNLIMITED, SignedGrant
 from semiopen.formats.protocols import RAGGED_PROTOCOL, Choice, Offer
 from semiopen.formats.wire.problems import Problem
 
@@ -141,6 +141,16 @@ class Status(OpenRecord):
     license_expires: Count | None = None
     renewal: str | None = None  # Why a renewal that is due has not come.
     notices: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def is_unlimited(self) -> bool:
+        """Its licence never runs out of tokens, so `license_tokens_left` means nothing."""
+        return self.license_tokens_left == UNLIMITED
+
+    @property
+    def is_out_of_tokens(self) -> bool:
+        """Its lease is empty, and no more is on the way. A small lease is often just empty."""
+        return self.tokens_left == 0 and bool(self.renewal or not self.license_tokens_left)
 
 
 class Reply(OpenRecord):

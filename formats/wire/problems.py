@@ -13,6 +13,7 @@ _ERROR_CODES: dict[str, type[errors.SemiOpenError]] = {
     "format": errors.FormatError,
     "integrity": errors.IntegrityError,
     "signer": errors.SignerError,
+    "outage": errors.OutageError,
     "grant": errors.GrantError,
     "protocol": errors.ProtocolError,
     "wrong_package": errors.WrongPackageError,

@@ -15,7 +15,7 @@ from semiopen.formats.package.signed import SignedPackage
 from semiopen.formats.wire.connection_file import read_connection_file
 from semiopen.runtime.client.remote_enclaves import enclave_status, require_under
 from semiopen.runtime.doctor.findings import Diagnosis, Finding, Notes
-from semiopen.runtime.doctor.license_checks import check_broker, check_terms
+from semiopen.runtime.doctor.license_checks import check_brokers, check_statements, check_terms
 from semiopen.runtime.doctor.tee_checks import SIMULATED_WARNING, check_machine
 from semiopen.runtime.enclave.lease.local_grants import LocalGrantSource
 from semiopen.runtime.hub.options import Hub, HubOptions
@@ -41,8 +41,8 @@ def doctor(
 ) -> Diagnosis:
     """Examine what `from_pretrained` would be given, and report every fault that can be seen.
 
-    The arguments mean what they do there, and each may be left out. This asks the licence's
-    broker, or the one at the URL `broker`, how the licence stands. It spends no tokens.
+    The arguments mean what they do there, and each may be left out. This asks each of the
+    licence's brokers, or the one at the URL `broker`, how the licence stands. It spends no tokens.
     """
     hub = Hub(**hub_options)
     options = LoadOptions.read(enclave, license or None, vendor_key, allow_derived)
@@ -64,8 +64,9 @@ def doctor(
         Notes("package", found).warning("The vendor's key is checked only against a package.")
     if licensed:
         seal_id = _seal_to_ask_for(Notes("license", found), licensed, opened)
-        standing = check_broker(Notes("broker", found), licensed, seal_id, broker)
+        standing = check_brokers(Notes("broker", found), licensed, seal_id, broker)
         check_terms(Notes("license", found), licensed, standing, bool(options.enclaves))
+        check_statements(Notes("license", found), licensed)
     for path in options.enclaves:
         with Notes("enclave", found).catching("Ask its operator for a fresh connection file."):
             _check_enclave(found, path, opened, licensed)
@@ -127,7 +128,7 @@ def _check_enclave(
     status = enclave_status(path)
     notes.ok(f"{path} serves {status.name} {status.version}, with the {status.engine} engine.")
     hint = "Ask the vendor to renew the licence, or mend the cause that is named."
-    if status.tokens_left == 0:
+    if status.is_out_of_tokens:
         notes.problem(f"Its lease has no tokens. {status.renewal or ''}".strip(), hint)
     elif status.renewal:
         notes.warning(f"Its lease has not been renewed. {status.renewal}", hint)

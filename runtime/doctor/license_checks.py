@@ -2,16 +2,21 @@
 
 import datetime
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
-from semiopen.formats.licensing.key_release import Challenge, Check, Inquiry, Standing
-from semiopen.formats.licensing.license import License, terms_sha256
+from semiopen.formats.home import statements_folder
+from semiopen.formats.licensing.key_release import UNLIMITED, Challenge, Check, Inquiry, Standing
+from semiopen.formats.licensing.license import MAX_BROKERS, Broker, License, terms_sha256
 from semiopen.formats.protocols import Offer, agree, enclave_release_protocols
 from semiopen.runtime.doctor.findings import Notes
 from semiopen.runtime.enclave.lease.grant_sources import HttpGrantSource
+from semiopen.runtime.enclave.lease.statements import Outbox
 
 _MAX_SKEW_SECONDS = 300
 _NOTICE_SECONDS = 7 * 86_400
-_BROKER_SECONDS = 10
+_CHECK_ADDRESS = "Check the network and the broker's address, or ask the vendor."
 _RENEW = "Ask the vendor to renew it."
 _REMEDIES: dict[int, str] = {
     Check.LICENSE: "Ask the vendor to export it to this broker.",
@@ -23,12 +28,29 @@ _REMEDIES: dict[int, str] = {
 }
 
 
-def check_broker(notes: Notes, license: License, seal_id: str, url: str | None) -> Standing | None:
-    with notes.catching("Check the network and the broker's address, or ask the vendor."):
-        if (broker := license.broker_at(url)) is None:
-            return None
+def check_brokers(notes: Notes, license: License, seal_id: str, url: str | None) -> Standing | None:
+    """The best word of any. While one broker works, a fault of another stops no load."""
+    brokers: list[Broker] = []
+    with notes.catching(_CHECK_ADDRESS):
+        brokers = license.brokers_at(url)
+    apart = [Notes(notes.subject, []) for _ in brokers]
+    with ThreadPoolExecutor(MAX_BROKERS) as threads:
+        standings = [*threads.map(partial(_check_broker, license, seal_id), brokers, apart)]
+    best = min(filter(None, standings), key=lambda each: len(each.failures), default=None)
+    for broker, own, standing in zip(brokers, apart, standings, strict=True):
+        for finding in own.findings:
+            is_covered = best is not None and finding.status == "problem"
+            notes.findings.append(replace(finding, status="warning") if is_covered else finding)
+        if standing and best and (more := [f for f in standing.failures if f not in best.failures]):
+            reasons = " ".join(failure.reason for failure in more)
+            notes.warning(f"{broker.url} would refuse the licence. {reasons}", "Tell the vendor.")
+    return best
+
+
+def _check_broker(license: License, seal_id: str, broker: Broker, notes: Notes) -> Standing | None:
+    with notes.catching(_CHECK_ADDRESS):
         source = HttpGrantSource(broker)
-        challenge = source.challenge(_BROKER_SECONDS)
+        challenge = source.challenge()
         offered = Offer.parse(challenge, "The broker's challenge").protocols
         spoken = enclave_release_protocols(license.terms.is_simulated)
         protocol = agree("enclave", spoken, "broker", offered)
@@ -70,7 +92,9 @@ def check_terms(
         )
         return
     what = f"{terms.customer}'s licence for {terms.name} {terms.version} runs until {end}"
-    if standing and standing.tokens and standing.tokens_left is not None:
+    if standing and standing.tokens == UNLIMITED:
+        notes.ok(f"{what}, with unlimited tokens.")
+    elif standing and standing.tokens and standing.tokens_left is not None:
         notes.ok(f"{what}, with {standing.tokens_left:,} tokens not yet leased.")
         if standing.tokens_left < standing.tokens / 10:
             notes.warning("Less than a tenth of its tokens is left.", _REMEDIES[Check.ALLOWANCE])
@@ -82,4 +106,13 @@ def check_terms(
         notes.warning(
             "It names no broker, so loading needs a running enclave.",
             "Run `semiopen enclave serve PACKAGE --license FILE --exchange DIR`.",
+        )
+
+
+def check_statements(notes: Notes, license: License) -> None:
+    folder = statements_folder()
+    if kept := Outbox(folder, license.terms.license_id).kept():
+        notes.warning(
+            f"Statements that no broker has taken yet are in {folder}: {len(kept):,}.",
+            "`semiopen enclave settle` sends them, and returns their unused tokens.",
         )

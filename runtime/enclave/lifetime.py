@@ -3,6 +3,7 @@
 import socket
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from semiopen.formats.errors import LicenseError
 from semiopen.formats.package.manifest import SHARD_FILE
@@ -31,7 +32,7 @@ def run_enclave(
     """Serve until interrupted, or until the lease ends, which raises LicenseError."""
     leasing = Leasing(identity, source)
     try:
-        resources = Resources(_unseal(identity, leasing.start()), limits, leasing.meter)
+        resources = Resources(_unseal_aside(identity, leasing.start()), limits, leasing.meter)
         server = Server(resources, identity, leasing, access_token)
         try:
             for listener in listeners:
@@ -48,7 +49,21 @@ def run_enclave(
             "The lease has ended, so the enclave has dropped its weights.", leasing.meter.trouble
         )
     finally:
-        leasing.stop()
+        try:
+            leasing.stop()
+        except (KeyboardInterrupt, SystemExit):  # A supervisor may signal both process and group.
+            leasing.stop()
+            raise
+
+
+def _unseal_aside(identity: Identity, key: bytes) -> Engine:
+    """A stop raises in the main thread, where a loading library could swallow it, or abort."""
+    threads = ThreadPoolExecutor(1, "semiopen-unsealing")
+    loading = threads.submit(_unseal, identity, key)
+    threads.shutdown(wait=False)
+    while not wait([loading], 0.1).done:
+        pass
+    return loading.result()
 
 
 def _unseal(identity: Identity, key: bytes) -> Engine:

@@ -23,11 +23,8 @@ from semiopen.formats.wire.connection_file import (
 )
 from semiopen.runtime.enclave.attestation import tsm
 from semiopen.runtime.enclave.attestation.attesters import Attester, SimulatedAttester
-from semiopen.runtime.enclave.lease.grant_sources import (
-    FileGrantSource,
-    GrantSource,
-    HttpGrantSource,
-)
+from semiopen.runtime.enclave.lease.brokers import Brokers
+from semiopen.runtime.enclave.lease.grant_sources import FileGrantSource, GrantSource
 from semiopen.runtime.enclave.lease.key_request import Identity
 from semiopen.runtime.enclave.lifetime import run_enclave
 from semiopen.runtime.enclave.serving.limits import Limits
@@ -69,6 +66,7 @@ class ServeOptions:
 def serve(
     options: ServeOptions,
     *,
+    statements: Path,
     image_root: PublicKey | None,
     pinned_root: PublicKey | None = None,
     own_keys: Callable[[str], GrantSource] | None = None,
@@ -76,14 +74,15 @@ def serve(
     """Serve until interrupted or the lease ends.
 
     `image_root` is measured with this code, and `pinned_root` is the operator's word. With no
-    licence, `own_keys` gives the grant source for a seal's id.
+    licence, `own_keys` gives the grant source for a seal's id. A statement that no broker takes
+    is kept in the folder `statements`.
     """
     limits = options.limits
     forbid_memory_dumps()
     signed = open_package(user_path(options.package).absolute())
     licensed = None if options.license is None else read_license(options.license)
     identity = choose_identity(signed, licensed, image_root, pinned_root)
-    source = _grant_source(options, signed, licensed, own_keys)
+    source = _grant_source(options, signed, licensed, statements, own_keys)
     path = user_path(options.connection_file).absolute()
     token = choose_access_token(path, signed, options.access_token_file)
     for address in options.advertise:
@@ -156,6 +155,7 @@ def _grant_source(
     options: ServeOptions,
     package: SignedPackage,
     license: License | None,
+    statements: Path,
     own_keys: Callable[[str], GrantSource] | None,
 ) -> GrantSource:
     exchange, url = options.exchange, options.broker
@@ -163,21 +163,25 @@ def _grant_source(
         if own_keys is None or exchange is not None or url is not None:
             raise LicenseError("A broker or an exchange folder needs a licence.", "Add --license.")
         return own_keys(package.manifest.seal_id)
-    return choose_route(options.license, license, exchange, url)
+    return choose_route(options.license, license, exchange, url, statements)
 
 
 def choose_route(
-    license_path: StrPath, license: License, exchange: StrPath | None, url: str | None
+    license_path: StrPath,
+    license: License,
+    exchange: StrPath | None,
+    url: str | None,
+    statements: Path,
 ) -> GrantSource:
     if exchange is not None:
         if url is not None:
             raise SemiOpenError("Give a broker or an exchange folder, not both.")
         return FileGrantSource(user_path(exchange).absolute(), license_path)
-    if (broker := license.broker_at(url)) is None:
+    if not license.brokers_at(url):
         raise LicenseError(
             "The licence names no broker.", "Add --exchange DIR for an air gap, or --broker URL."
         )
-    return HttpGrantSource(broker)
+    return Brokers(license_path, license, url, statements)
 
 
 def choose_access_token(path: Path, package: SignedPackage, token_file: StrPath | None) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from semiopen.formats.errors import EnclaveError, SemiOpenError
 from semiopen.formats.files import StrPath, user_path, write_private
+from semiopen.formats.home import statements_folder
 from semiopen.formats.image.channel import ENCLAVE_PORT, METRICS_PORT
 from semiopen.formats.licensing.key_release import SIMULATED
 from semiopen.formats.licensing.license import License, read_license
@@ -83,9 +84,9 @@ def launch_enclave(
         parse_address(address)
     kind = SIMULATED if emulate else plan.tee
     described = describe_enclave(signed, licensed, kind, addresses, token)
-    if exchange is None and licensed.broker_at(broker) is None:
+    if exchange is None and not licensed.brokers_at(broker):
         exchange = path.parent / "exchange"
-    source = choose_route(license, licensed, exchange, broker)
+    source = choose_route(license, licensed, exchange, broker, statements_folder())
     cargo = gather_cargo(signed, license, token, source.is_manual)
     log = user_path(log_file or path.with_name(f"{path.stem}.log")).absolute()
 

@@ -40,7 +40,7 @@ def unwrap_key(grant_payload, private_key, protocol):
     grant = json.loads(grant_payload)
     wrapped = base64.b64decode(grant.pop("wrapped_key"))
     info = f"semiopen.grant.v{protocol}".encode() + bytes.fromhex(grant["request_sha256"])
-    if protocol == 2:
+    if protocol >= 2:
         text = json.dumps(grant, sort_keys=True).replace(" ", "")
         info += hashlib.sha256(text.encode()).digest()
     suite = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)

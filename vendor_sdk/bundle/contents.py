@@ -23,7 +23,8 @@ _MODULES = {
     "runtime/enclave/attestation": "attesters tsm",
     "runtime/enclave/engines": "choice interface joining onnx_engine onnx_masks",
     "runtime/enclave/entry_points": "bundled",
-    "runtime/enclave/lease": "grant_sources key_request leasing meter tls",
+    "runtime/enclave/lease": "brokers failover grant_sources key_request leasing meter "
+    "statements tls",
     "runtime/enclave/serving": "grouping limits monitoring scheduler server session states",
 }
 _MAIN = b"""\

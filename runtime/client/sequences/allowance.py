@@ -16,7 +16,8 @@ class Allowance:
     def after(cls, refusal: LicenseError, refused_tokens: int, status: Status) -> Self | None:
         """None if no smaller step would pass.
 
-        An enclave asks for more before it refuses, so its lease now holds as much as it ever will.
+        An enclave asks for all that a step needs before it refuses. However small its lease was,
+        it now holds as much as it ever will.
         """
         if not 0 < (left := status.tokens_left or 0) < refused_tokens:
             return None

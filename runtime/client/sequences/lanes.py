@@ -129,7 +129,7 @@ def _watch(lane: "weakref.ref[Lane]") -> None:
 def _shortage(status: Status) -> LicenseError | None:
     if said := status.notices.get("spent"):
         return LicenseError(said)
-    if status.tokens_left == 0 and (status.renewal or not status.license_tokens_left):
+    if status.is_out_of_tokens:
         return LicenseError(
             "The enclave's lease has no tokens left.",
             status.renewal or "Ask the vendor to top up the licence.",

@@ -22,7 +22,9 @@ def main(root_key: Path) -> None:
             root = PublicKey.load(
                 read_given(root_key, _MAX_KEY_BYTES, "The root key"), str(root_key)
             )
-            serve(_for_either_route(options), image_root=root)
+            # An image has no home, and this is the one folder that it must be able to write.
+            statements = user_path(options.connection_file).absolute().parent / "statements"
+            serve(_for_either_route(options), statements=statements, image_root=root)
     except (SemiOpenError, OSError) as error:
         sys.exit(one_line(f"Error: {error}"))
 

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from semiopen.formats.documents import Base64, Count, Record, Sha256
 from semiopen.formats.errors import EnclaveError, IntegrityError, LicenseError, SemiOpenError
+from semiopen.formats.home import statements_folder
 from semiopen.formats.licensing.license import read_license
 from semiopen.formats.package.manifest import MANIFEST_FILE
 from semiopen.formats.package.signed import open_package
@@ -20,7 +21,8 @@ from semiopen.formats.signing import PublicKey
 from semiopen.formats.wire.frames import Reply
 from semiopen.formats.wire.problems import Problem
 from semiopen.runtime.enclave.attestation.attesters import SimulatedAttester
-from semiopen.runtime.enclave.lease.grant_sources import GrantSource, HttpGrantSource
+from semiopen.runtime.enclave.lease.brokers import Brokers
+from semiopen.runtime.enclave.lease.grant_sources import GrantSource
 from semiopen.runtime.enclave.lease.key_request import Identity
 from semiopen.runtime.enclave.lease.local_grants import LocalGrantSource
 from semiopen.runtime.enclave.lifetime import run_enclave
@@ -28,7 +30,7 @@ from semiopen.runtime.enclave.serving.limits import Limits
 from semiopen.runtime.process.hardening import forbid_memory_dumps
 from semiopen.runtime.process.sockets import listening
 
-STOP_SECONDS = 8  # Time enough to return the lease's unused tokens.
+STOP_SECONDS = 15  # Time enough to return the lease's unused tokens.
 
 
 class Launch(Record):
@@ -72,14 +74,14 @@ def _serve(launch: Launch, report: BinaryIO) -> None:
         raise IntegrityError(f"{MANIFEST_FILE} has changed since the model was loaded.")
     license = None if launch.license is None else read_license(launch.license)
     source: GrantSource = LocalGrantSource(package.manifest.seal_id)
-    if license is not None:
+    if launch.license is not None and license is not None:
         if license.terms.broker is None:
             raise LicenseError(
                 "The licence names no broker, so its requests must be carried by hand.",
                 "Run `semiopen enclave serve PACKAGE --license FILE --exchange DIR`, "
                 "and pass its connection file as enclave=.",
             )
-        source = HttpGrantSource(license.terms.broker)
+        source = Brokers(launch.license, license, None, statements_folder())
     root = PublicKey.load(launch.root_key, "The root key")
     identity = Identity(package, root, license, SimulatedAttester())
     # Its one client could use the memory itself, so the machine is the only limit on that.

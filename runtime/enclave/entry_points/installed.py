@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from semiopen.formats.files import StrPath
+from semiopen.formats.home import statements_folder
 from semiopen.formats.vendor_key import read_public_key
 from semiopen.runtime.enclave.lease.local_grants import LocalGrantSource
 from semiopen.runtime.enclave.standalone import IMAGE_ROOT_KEY, ServeOptions, serve
@@ -34,6 +35,7 @@ def serve_enclave(
     chosen = {name: value for name, value in locals().items() if name != "vendor_key"}
     serve(
         ServeOptions(**chosen),
+        statements=statements_folder(),
         image_root=read_public_key(IMAGE_ROOT_KEY) if IMAGE_ROOT_KEY.exists() else None,
         pinned_root=None if vendor_key is None else read_public_key(vendor_key),
         own_keys=LocalGrantSource,

@@ -21,7 +21,7 @@ from semiopen.runtime.enclave.guest.system import await_device
 
 _log = logging.getLogger("semiopen.enclave")
 
-_STATEMENT_SECONDS = 15
+_STATEMENT_SECONDS = 20
 
 
 def open_channel() -> int | None:

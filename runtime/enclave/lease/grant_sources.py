@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import secrets
+import socket
 import ssl
 import time
 import urllib.error
@@ -16,6 +17,7 @@ from semiopen.formats.documents import parse_json_object
 from semiopen.formats.errors import (
     GrantError,
     LicenseError,
+    OutageError,
     ProtocolError,
     SemiOpenError,
     SourceError,
@@ -28,8 +30,9 @@ from semiopen.formats.wire.problems import Problem
 
 _log = logging.getLogger("semiopen.enclave")
 
-_HTTP_SECONDS = 60  # The broker may first have to fetch the chip maker's certificates.
-_STATEMENT_SECONDS = 5
+GRANT_SECONDS = 60  # The broker may first have to fetch the chip maker's certificates.
+CHALLENGE_SECONDS = 10
+STATEMENT_SECONDS = 5
 _POLL_SECONDS = 0.25
 _MAX_RECORD_BYTES = 64 << 20
 _NONCE = re.compile(rb"\b[0-9a-f]{32}\b")
@@ -53,11 +56,21 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
+class SilenceError(OutageError):
+    """No answer came, which is also what a wrong address looks like."""
+
+
+class StatementRefusedError(GrantError):
+    """The broker read a statement, and its ledger would not take it."""
+
+
 class HttpGrantSource:
+    """One broker. `Brokers` is the source for a licence, which may name several."""
+
     is_manual = False
 
     def __init__(self, broker: Broker) -> None:
-        self._url = broker.url.rstrip("/")
+        self.url = broker.url.rstrip("/")
         try:
             context = ssl.create_default_context(cadata=broker.certificate)
         except (ssl.SSLError, TypeError, ValueError):
@@ -66,23 +79,23 @@ class HttpGrantSource:
             _NoRedirects, urllib.request.HTTPSHandler(context=context)
         )
 
-    def challenge(self, seconds: float = _HTTP_SECONDS) -> bytes:
-        return self._post("challenge", b"", seconds)
+    def challenge(self) -> bytes:
+        return self._post("challenge", b"", CHALLENGE_SECONDS)
 
     def exchange(self, request: bytes) -> bytes:
-        return self._post("grant", request, _HTTP_SECONDS)
+        return self._post("grant", request, GRANT_SECONDS)
 
     def report(self, statement: bytes) -> None:
-        self._post("statement", statement, _STATEMENT_SECONDS)
+        self._post("statement", statement, STATEMENT_SECONDS)
 
     def inquire(self, inquiry: bytes) -> bytes:
         """The `Standing` for a signed `Inquiry`."""
-        return self._post("standing", inquiry, _HTTP_SECONDS)
+        return self._post("standing", inquiry, CHALLENGE_SECONDS)
 
     def _post(self, route: str, body: bytes, seconds: float) -> bytes:
         # `Broker` admits only http and https.
         request = urllib.request.Request(  # noqa: S310
-            f"{self._url}/v1/{route}", body, {"Content-Type": "application/json"}
+            f"{self.url}/v1/{route}", body, {"Content-Type": "application/json"}
         )
         try:
             try:
@@ -91,25 +104,45 @@ class HttpGrantSource:
                 response = error
             with response:
                 status, answer = response.status, bytes(response.read(MAX_MESSAGE_BYTES))
+                if response.length and len(answer) < MAX_MESSAGE_BYTES:
+                    raise ConnectionError("its answer was cut short")
         except (OSError, ValueError, http.client.HTTPException) as error:
-            reason = getattr(error, "reason", None) or error
-            raise GrantError(
-                f"The broker at {self._url} cannot be reached: {reason}.",
+            cause = error.reason if isinstance(error, urllib.error.URLError) else error
+            raise (SilenceError if _may_pass(cause) else GrantError)(
+                f"The broker at {self.url} cannot be reached: {cause}.",
                 "Check the network, or ask the vendor.",
             ) from None
         try:
-            if status == 200 or (status == 403 and "format" in parse_json_object(answer, "It")):
+            fields = parse_json_object(answer, "It")
+            if status == 200 or (status == 403 and "format" in fields):
                 return answer
-            problem = Problem.parse(answer, "It")
+            problem = Problem.from_fields(fields, "It")
         except SemiOpenError:
             problem = Problem(code="", message="Check its address.")
         if problem.code == "protocol":
             raise ProtocolError(problem.message[:300], (problem.hint or "")[:300])
-        raise GrantError(f"The broker at {self._url} answered {status}. {problem.message[:300]}")
+        said = f"The broker at {self.url} answered {status}. {problem.message[:300]}"
+        if status >= 500 or status in (408, 429):
+            raise OutageError(said)
+        # A page from a proxy has no code, and says nothing of the statement.
+        is_refusal = route == "statement" and problem.code and status in (400, 403)
+        raise StatementRefusedError(said) if is_refusal else GrantError(said)
+
+
+def _may_pass(cause: object) -> bool:
+    """False where the address or the certificate must be wrong."""
+    if isinstance(cause, ssl.SSLError):
+        return isinstance(cause, ssl.SSLEOFError)
+    if isinstance(cause, socket.gaierror):
+        return cause.errno == socket.EAI_AGAIN
+    return isinstance(cause, OSError)
 
 
 class FileGrantSource:
-    """For an air gap: writes request.json into a folder, and waits for answer.json there."""
+    """For an air gap: writes request.json into a folder, and waits for answer.json there.
+
+    Its records of nonces only save wasted trips: the vendor's ledger makes a nonce single-use.
+    """
 
     is_manual = True
 
@@ -117,29 +150,28 @@ class FileGrantSource:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         self._folder = folder
         self._license_path = license_path
+        self._asked, self._used = folder / "asked-nonces.txt", folder / "used-nonces.txt"
+        self._nonce = ""
 
     def challenge(self) -> bytes:
-        # Only saves a wasted trip: the vendor's ledger is what makes a nonce single-use.
-        record = self._folder / "used-nonces.txt"
-        used = []
-        if os.path.lexists(record):
-            used = [found.decode() for found in _NONCE.findall(_read(record, _MAX_RECORD_BYTES))]
         # Read again each time, since a renewed file brings new nonces.
         license = read_license(self._license_path)
-        unused = list(set(license.nonces) - set(used))
+        unused = set(license.nonces) - set(_nonces_in(self._used))
         if not unused:
             raise LicenseError(
                 f"The licence {self._license_path} has no unused nonce.",
                 "Ask the vendor for a file from `semiopen license renew --nonces N`.",
             )
-        nonce = secrets.choice(unused)  # So that enclaves which share a licence seldom collide.
-        write_private(record, "\n".join([*used, nonce, ""]).encode())
+        # A request that got no answer may have reached the vendor, so its nonce is the last resort.
+        best = unused - set(_nonces_in(self._asked)) or unused
+        self._nonce = secrets.choice([*best])  # So enclaves that share a licence seldom collide.
         # No vendor is there to make an offer, so this is the oldest version that is safe to speak.
         oldest = min(enclave_release_protocols(license.terms.is_simulated))
-        return Challenge(nonce=nonce, protocols=[oldest]).to_bytes()
+        return Challenge(nonce=self._nonce, protocols=[oldest]).to_bytes()
 
     def exchange(self, request: bytes) -> bytes:
         request_path, answer_path = self._folder / "request.json", self._folder / "answer.json"
+        _record(self._asked, self._nonce)
         write_private(request_path, request)
         _log.info("Send %s to the vendor, and save the answer as %s.", request_path, answer_path)
         size = None
@@ -149,6 +181,7 @@ class FileGrantSource:
             time.sleep(_POLL_SECONDS)
         read_path = answer_path.replace(self._folder / "answer.read.json")
         request_path.unlink(missing_ok=True)
+        _record(self._used, self._nonce)
         return _read(read_path, MAX_MESSAGE_BYTES)
 
     def report(self, statement: bytes) -> None:
@@ -156,6 +189,17 @@ class FileGrantSource:
         write_private(path, statement)
         (self._folder / "request.json").unlink(missing_ok=True)
         _log.info("Send %s to the vendor to have the unused tokens returned.", path)
+
+
+def _nonces_in(record: Path) -> list[str]:
+    if not os.path.lexists(record):
+        return []
+    return [found.decode() for found in _NONCE.findall(_read(record, _MAX_RECORD_BYTES))]
+
+
+def _record(record: Path, nonce: str) -> None:
+    if nonce not in (known := _nonces_in(record)):
+        write_private(record, "\n".join([*known, nonce, ""]).encode())
 
 
 def _read(path: Path, max_bytes: int) -> bytes:

@@ -15,6 +15,7 @@ from semiopen.formats.licensing.key_release import (
     Answer,
     Challenge,
     Claims,
+    Demand,
     Grant,
     HolderProof,
     RefusalError,
@@ -24,10 +25,12 @@ from semiopen.formats.licensing.key_release import (
 )
 from semiopen.formats.licensing.license import License, terms_sha256
 from semiopen.formats.package.signed import SignedPackage
-from semiopen.formats.protocols import Offer, agree, enclave_release_protocols
+from semiopen.formats.protocols import DEMAND_PROTOCOL, Offer, agree, enclave_release_protocols
 from semiopen.formats.signing import PublicKey, SigningKey
 from semiopen.runtime.enclave.attestation.attesters import Attester
 from semiopen.runtime.enclave.lease.tls import TlsIdentity, new_identity
+
+_NO_DEMAND = Demand(used_tokens=0, wanted_tokens=0)
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,13 @@ class ReleasedKey:
 
 
 class KeyRequest:
-    def __init__(self, identity: Identity, challenge: bytes, unused_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        identity: Identity,
+        challenge: bytes,
+        unused_tokens: int = 0,
+        demand: Demand = _NO_DEMAND,
+    ) -> None:
         offered = Offer.parse(challenge, "The vendor's challenge").protocols
         spoken = enclave_release_protocols(identity.attester.tee == SIMULATED)
         protocol = agree("enclave", spoken, "broker", offered)
@@ -74,6 +83,7 @@ class KeyRequest:
             tls_certificate_sha256=hashlib.sha256(identity.tls.certificate).hexdigest(),
             enclave_key=identity.key.public.der,
             unused_tokens=unused_tokens,
+            demand=demand if protocol >= DEMAND_PROTOCOL else None,
         )
         proof = HolderProof(request_sha256=claims.request_sha256)
         self.request = Request(

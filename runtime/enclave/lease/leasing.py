@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
+import random
 import threading
 
 from semiopen.formats.errors import (
     FormatError,
     GrantError,
     LicenseError,
+    OutageError,
     ProtocolError,
     SemiOpenError,
 )
@@ -20,12 +22,13 @@ from semiopen.formats.licensing.key_release import (
 )
 from semiopen.runtime.enclave.lease.grant_sources import GrantSource
 from semiopen.runtime.enclave.lease.key_request import Identity, KeyRequest, ReleasedKey
-from semiopen.runtime.enclave.lease.meter import Meter, steady_clock
+from semiopen.runtime.enclave.lease.meter import OUTAGE_SECONDS, Meter, steady_clock
 
 _log = logging.getLogger("semiopen.enclave")
 
 _MAX_PAUSE_SECONDS = 60.0
 _FIRST_RETRIES = 4
+_FIRST_PAUSE_SECONDS = 0.5
 
 
 class Leasing:
@@ -52,6 +55,7 @@ class Leasing:
         return released.key
 
     def stop(self) -> None:
+        """Hand back what is left. It is safe to repeat, since the ledger takes a statement once."""
         used = self.meter.close()
         if self._identity.license is None or not self._unrefused:
             return
@@ -60,15 +64,21 @@ class Leasing:
         try:
             self._source.report(Statement(license_id=license_id, usage=usage).to_bytes(indent=1))
         except (SemiOpenError, OSError) as error:
-            _log.warning("The lease's unused tokens were not returned. %s", error)
+            _log.warning("The lease's unused tokens have not been returned. %s", error)
 
     def _first_grant(self) -> ReleasedKey:
         retries = _FIRST_RETRIES if self._identity.license else 0
+        give_up, said = steady_clock() + OUTAGE_SECONDS, ""
         while True:
             try:
                 return self._ask()
             except (LicenseError, ProtocolError):
                 raise
+            except OutageError as error:
+                if steady_clock() >= give_up:
+                    raise
+                if said != error.message:
+                    _log.warning("%s The enclave keeps trying.", said := error.message)
             except SemiOpenError as error:
                 if self._source.is_manual and self._has_asked:
                     _log.warning("%s", error)  # A wrong answer must not cost a request of days.
@@ -76,25 +86,28 @@ class Leasing:
                     retries -= 1
                 else:
                     raise
-                self.meter.pause(0.5)
+            self.meter.pause(_FIRST_PAUSE_SECONDS)
 
     def _renew(self, longest_pause: float) -> None:
-        pause = 0.5
+        pause = _FIRST_PAUSE_SECONDS
         while self.meter.await_renewal_due():
             if self._source.is_manual and not self.meter.trouble:
                 self.meter.note_trouble("A renewal request is waiting for the vendor's answer.")
             try:
                 lease = self._ask().grant.lease
             except (SemiOpenError, OSError) as error:
+                if self.meter.has_ended:
+                    return
                 if str(error) != self.meter.trouble:
                     _log.warning("The lease was not renewed. %s", error)
-                self.meter.note_trouble(str(error))
+                self.meter.note_trouble(str(error), may_pass=_may_pass(error))
             else:
                 if lease is None or lease.tokens:
-                    pause = 0.5
+                    pause = _FIRST_PAUSE_SECONDS
                     continue
             # Also after a lease of no tokens, or a call that none can satisfy would spin this.
-            self.meter.pause(min(pause, max(0.5, longest_pause)))
+            # Uneven, so that the enclaves which one outage has stopped do not come back at once.
+            self.meter.pause(min(pause, longest_pause) * random.uniform(0.75, 1))  # noqa: S311
             pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     def _ask(self) -> ReleasedKey:
@@ -105,14 +118,19 @@ class Leasing:
             self._challenge = self._challenge or self._source.challenge()
             self._asked_at = steady_clock()
             try:
-                self._pending = KeyRequest(self._identity, self._challenge, self.meter.tokens_left)
+                unused, demand = self.meter.open_request()
+                self._pending = KeyRequest(self._identity, self._challenge, unused, demand)
             except (FormatError, ProtocolError):
                 self._challenge = b""
                 raise
             self._challenge = b""
         self._has_asked = True
         self._unrefused += 1
-        answer = self._source.exchange(self._pending.request.to_bytes(indent=1))
+        try:
+            answer = self._source.exchange(self._pending.request.to_bytes(indent=1))
+        except ProtocolError:
+            self._pending = None  # An older broker has taken over, and will make a lower offer.
+            raise
         try:
             released = self._pending.accept(answer)
         except RefusalError as refusal:
@@ -132,3 +150,9 @@ class Leasing:
             self.meter.credit(lease, self._asked_at)
             _log.info("Lease %d: %d tokens, %d seconds.", lease.number, lease.tokens, lease.seconds)
         return released
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, RefusalError):  # A nonce goes stale in a long outage.
+        return all(failure.check == Check.NONCE for failure in error.failures)
+    return isinstance(error, OutageError | OSError)

@@ -12,6 +12,7 @@ from semiopen.runtime.process.sockets import Lobby
 def _metrics(server: Server) -> str:
     status = server.status()
     events = server.events
+    unleased = "+Inf" if status.is_unlimited else status.license_tokens_left
     rows = (
         ("tokens_total", status.tokens_used, "Tokens counted since the start."),
         ("steps_total", events["steps"], "Steps computed."),
@@ -23,7 +24,7 @@ def _metrics(server: Server) -> str:
         ("cache_bytes", status.cache_bytes, "Keys and values held."),
         ("lease_tokens_left", status.tokens_left, "Tokens left in the lease."),
         ("lease_seconds_left", status.seconds_left, "Seconds left in the lease."),
-        ("license_tokens_left", status.license_tokens_left, "Tokens left beyond the lease."),
+        ("license_tokens_left", unleased, "Tokens left beyond the lease."),
         ("license_expiry_time_seconds", status.license_expires, "When the licence expires."),
         ("renewal_overdue", int(status.renewal is not None), "1 while a renewal has not come."),
     )
@@ -46,7 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, _metrics(self.server))
         elif route != "/health":
             self._send(404, "There are /health and /metrics.\n")
-        elif (status := self.server.status()).tokens_left == 0:
+        elif (status := self.server.status()).is_out_of_tokens:
             self._send(503, "The lease has no tokens left.\n")
         elif "spent" in status.notices:
             self._send(503, "The lease had too few tokens for the last call.\n")

@@ -207,19 +207,22 @@ class Session:
         with resources.in_hand.holding(held_bytes):
             if tokens:
                 resources.meter.spend(tokens)
-            # A group at a time, so that its states are within the cache's limit before the next.
-            for group in groups:
-                resources.scheduler.run(group)
-                for job in group:
-                    answers[job] = self._answer(job, pasts[job])
+            try:
+                # A group at a time, so its states are within the cache's limit before the next.
+                for group in groups:
+                    resources.scheduler.run(group)
+                    for job in group:
+                        answers[job] = self._answer(job, pasts[job])
+            finally:
+                # One that failed is charged: a client can make a layer fail at its last token, and
+                # the host can time the rest.
+                unused = sum(job.tokens.ids.size for job in pasts if not job.has_run)
+                resources.meter.settle(tokens, unused)
             yield answers
 
     def _answer(self, job: Job, past: Past | None) -> Answer | SemiOpenError:
         outcome, job.outcome = job.outcome, None
         if not isinstance(outcome, tuple):
-            # A client can make a layer fail at its last token, and the host can time the rest.
-            if not job.has_run:
-                self._resources.meter.refund(job.tokens.ids.size)
             return _told(outcome)
         output, state = outcome
         return output, self._states.add(self, state, job.dtype, past) if state else None

@@ -61,13 +61,31 @@ def bundle(as_json: bool, **given: Any) -> None:
 
 
 @enclave.command()
+@click.option("--license", metavar="FILE", envvar="SEMIOPEN_LICENSE", required=True)
+@click.option("--folder", metavar="DIR", help="Where they are.  [default: this home's statements/]")
+@options.broker
+@json_option
+def settle(as_json: bool, **given: Any) -> None:
+    """Send the statements that stopped enclaves could not, to get their unused tokens back."""
+    done = semiopen.send_statements(**options.chosen(given))
+    if as_json:
+        print_json(dataclasses.asdict(done))
+    else:
+        print_facts({"Sent": done.sent, "Refused": done.refused, "Still kept": done.kept})
+    if done.trouble:
+        raise semiopen.GrantError(done.trouble)
+
+
+@enclave.command()
 @click.argument("connection_file", default="enclave.json")
 @json_option
 def status(connection_file: str, as_json: bool) -> None:
     """Show a running enclave's time and tokens left."""
     found = semiopen.enclave_status(connection_file)
     if as_json:
-        print_json(found.model_dump(mode="json"))
+        unleased = None if found.is_unlimited else found.license_tokens_left
+        allowance = {"license_tokens_left": unleased, "is_unlimited": found.is_unlimited}
+        print_json(found.model_dump(mode="json") | allowance)
         return
     facts: dict[str, object] = {
         "Package": f"{found.name} {found.version}",
@@ -82,10 +100,11 @@ def status(connection_file: str, as_json: bool) -> None:
     if found.replays is not None:
         facts["Replays"] = f"{found.replays:,} lost caches, of {found.replayed_tokens:,} tokens"
     if found.license_expires is not None:
+        more = "unlimited" if found.is_unlimited else f"{found.license_tokens_left:,} more"
         facts |= {
             "Lease": found.lease,
             "Lease has": f"{found.tokens_left:,} tokens, {found.seconds_left:,} seconds",
-            "Licence has": f"{found.license_tokens_left:,} more tokens",
+            "Licence has": f"{more} tokens",
             "Licence expires": moment(found.license_expires),
             "Renewal": found.renewal or "not overdue",
         }

@@ -49,7 +49,7 @@ def test_a_grant_key_alone_cannot_change_any_term_of_a_lease(site):
     assert pending.accept(signed_again(site, answer, lambda _: None)).grant.lease.tokens == 100
 
 
-@pytest.mark.parametrize("protocol", [1, 2])
+@pytest.mark.parametrize("protocol", [1, 2, 3])
 def test_the_key_is_wrapped_as_the_specification_says(site, protocol):
     asker = Asker(site, site.issue()[1])
     offer = Challenge(nonce=asker.granter.challenge().nonce, protocols=[protocol])

@@ -1,0 +1,189 @@
+"""The grant source of a licence with brokers: any that works, and a place for what none takes."""
+
+import contextlib
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from semiopen.formats.errors import GrantError, OutageError, ProtocolError, SemiOpenError
+from semiopen.formats.files import StrPath, user_path
+from semiopen.formats.licensing.key_release import Answer, Check, Failure, RefusalError
+from semiopen.formats.licensing.license import License, read_license
+from semiopen.runtime.enclave.lease.failover import Failover
+from semiopen.runtime.enclave.lease.grant_sources import (
+    CHALLENGE_SECONDS,
+    GRANT_SECONDS,
+    STATEMENT_SECONDS,
+    HttpGrantSource,
+    SilenceError,
+    StatementRefusedError,
+)
+from semiopen.runtime.enclave.lease.statements import Outbox, Settlement
+
+_log = logging.getLogger("semiopen.enclave")
+
+_FIRST_CONTACT_SECONDS = 5  # Silence for longer is taken for a wrong address.
+_RETRY_SECONDS = 0.5
+# One broker may lack the licence, the right time, the keys or the chip maker's certificates.
+_OWN_FAULTS = {Check.LICENSE, Check.NONCE, Check.PACKAGE, Check.AUTHENTICITY}
+
+_Reply = TypeVar("_Reply")
+
+
+class Brokers:
+    """They share a ledger, so any of them may get any message, and more than once."""
+
+    is_manual = False
+
+    def __init__(
+        self, license_path: StrPath, license: License, url: str | None, statements: Path
+    ) -> None:
+        self._path, self._license, self._url = user_path(license_path).absolute(), license, url
+        self._sources = self._sources_of(license)  # The one that last worked comes first.
+        self._file_version: tuple[int, ...] = ()
+        self._outbox = Outbox(statements, license.terms.license_id)
+        self._sending_kept = threading.Lock()
+        self._has_made_contact = self._has_been_granted = self._has_reported = False
+        self._last_exchange: Failover[HttpGrantSource, Any] | None = None
+
+    def challenge(self) -> bytes:
+        give_up = time.monotonic() + _FIRST_CONTACT_SECONDS
+        while True:
+            try:
+                return self._ask(self._failover(HttpGrantSource.challenge), CHALLENGE_SECONDS)
+            except SilenceError as error:
+                if self._has_made_contact:
+                    raise
+                if time.monotonic() >= give_up:
+                    raise GrantError(error.message, error.hint) from None
+            time.sleep(_RETRY_SECONDS)
+
+    def exchange(self, request: bytes) -> bytes:
+        is_first = not self._has_been_granted
+        if is_first:
+            self._send_earlier()  # The licence may have no other tokens.
+        self._last_exchange = failover = self._failover(lambda one: self._decision(one, request))
+        try:
+            answer = self._ask(failover, GRANT_SECONDS)
+        except RefusalError as refusal:
+            answer = Answer(failures=refusal.failures)
+        self._has_been_granted |= answer.granted is not None
+        if not is_first and self._outbox.kept():
+            threading.Thread(target=self._send_earlier, daemon=True).start()
+        return answer.to_bytes()
+
+    def report(self, statement: bytes) -> None:
+        self._has_reported = True
+        try:
+            path = self._outbox.keep(statement)
+            fate = f"Its statement is kept as {path}, for the next enclave to send."
+        except OSError as error:
+            path, fate = None, f"Nor could its statement be kept: {error}."
+        if self._last_exchange is not None and not self._has_been_granted:
+            # The ledger knows nothing of an enclave until its first request has been decided.
+            self._last_exchange.await_stragglers(STATEMENT_SECONDS)
+        try:
+            self._deliver(statement)
+        except SemiOpenError as error:
+            raise GrantError(error.message, fate) from None
+        if path is not None:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def send_kept(self) -> Settlement:
+        return self._outbox.send_kept(self._deliver)
+
+    def _decision(self, source: HttpGrantSource, request: bytes) -> Answer:
+        if self._has_reported:  # A first lease that came after the statement would be lost.
+            raise GrantError("The enclave has stopped.")
+        answer = Answer.parse(source.exchange(request), f"The answer of {source.url}")
+        if answer.granted is None and _checks(answer.failures) <= _OWN_FAULTS:
+            raise RefusalError(answer.failures)
+        return answer
+
+    def _send_earlier(self) -> None:
+        if self._sending_kept.acquire(blocking=False):
+            try:
+                if sent := self.send_kept().sent:
+                    _log.info("Statements of earlier enclaves sent: %d.", sent)
+            finally:
+                self._sending_kept.release()
+
+    def _deliver(self, statement: bytes) -> None:
+        self._ask(self._failover(lambda one: one.report(statement)), STATEMENT_SECONDS)
+
+    def _failover(
+        self, ask: Callable[[HttpGrantSource], _Reply]
+    ) -> Failover[HttpGrantSource, _Reply]:
+        self._follow_file()
+        return Failover(self._sources, ask)
+
+    def _ask(self, failover: Failover[HttpGrantSource, _Reply], seconds: float) -> _Reply:
+        if (found := failover.first_reply(seconds)) is None:
+            failures = failover.failures
+            hung = [each.url for each in failover.peers if each not in failures]
+            late = [SilenceError(f"The broker at {url} did not answer in time.") for url in hung]
+            error = _most_telling([*failures.values(), *late])
+            self._has_made_contact |= type(error) is OutageError
+            raise error
+        self._has_made_contact = True
+        self._sources = sorted(self._sources, key=lambda each: each is not found[0])
+        return found[1]
+
+    def _sources_of(self, license: License) -> list[HttpGrantSource]:
+        """In an order of its own, which spreads a customer's enclaves among the brokers."""
+        sources = [HttpGrantSource(broker) for broker in license.brokers_at(self._url)]
+        random.SystemRandom().shuffle(sources)
+        return sources
+
+    def _follow_file(self) -> None:
+        """Take the brokers of a renewed licence that has replaced the file."""
+        try:
+            status = self._path.stat()
+        except OSError:
+            return
+        version = status.st_ino, status.st_size, status.st_ctime_ns
+        if version == self._file_version:
+            return
+        self._file_version = version
+        try:
+            license = read_license(self._path)
+            if not license.supersedes(self._license):
+                raise GrantError(f"{self._path} is now another licence, or an older one.")
+            brokers = license.brokers_at(self._url)
+            if brokers and brokers != self._license.brokers_at(self._url):
+                self._sources = self._sources_of(license)
+                _log.info("The brokers are now %s.", ", ".join(each.url for each in brokers))
+            self._license = license
+        except SemiOpenError as error:
+            _log.warning("%s The brokers stay as they were.", error.message)
+
+
+def _checks(failures: Iterable[Failure]) -> set[int]:
+    return {failure.check for failure in failures}
+
+
+def _most_telling(errors: list[SemiOpenError]) -> SemiOpenError:
+    """What to make of it when every broker has failed."""
+    refusals = [each for each in errors if isinstance(each, RefusalError)]
+    refusals.sort(key=lambda each: len(each.failures))
+    for error in errors:  # The enclave can mend these itself, with a new request.
+        is_stale = isinstance(error, RefusalError) and _checks(error.failures) == {Check.NONCE}
+        if is_stale or isinstance(error, ProtocolError):
+            return error
+    said = " ".join(sorted({each.message for each in errors}))
+    hint = next((each.hint for each in errors if each.hint), None)
+    kinds = {type(each) for each in errors}
+    # A broker that is down might not refuse, so its return is worth waiting for.
+    if OutageError in kinds or (SilenceError in kinds and refusals):
+        return OutageError(said, hint)
+    if refusals:
+        return refusals[0]
+    for kind in (StatementRefusedError, SilenceError):
+        if kind in kinds:
+            return kind(said, hint)
+    return GrantError(said, hint)
