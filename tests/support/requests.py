@@ -20,7 +20,8 @@ class Asker:
         self.granter = granter_of(ledger or site.ledger)
 
     def request(self, unused=0, nonce=None):
-        challenge = Challenge(nonce=nonce) if nonce else self.granter.challenge()
+        """In protocol 2, which gets a whole lease."""
+        challenge = Challenge(nonce=nonce or self.granter.challenge().nonce, protocols=[2])
         return KeyRequest(self.identity, challenge.to_bytes(), unused)
 
     def lease(self, **options):
