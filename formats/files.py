@@ -1,13 +1,16 @@
 """Bounded reads and durable writes."""
 
 import errno
+import fcntl
 import hashlib
 import io
 import json
 import os
+import secrets
 import shutil
 import stat
-import tempfile
+import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from semiopen.formats.errors import FormatError, SemiOpenError, SourceError
@@ -16,6 +19,8 @@ StrPath = str | os.PathLike[str]
 
 LFS_POINTER = "is a Git LFS pointer, not the file"
 PULL_FROM_LFS = "Install Git LFS, and run `git lfs pull` in the clone."
+_PARTIAL = ".semiopen-partial"
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def user_path(path: StrPath) -> Path:
@@ -159,19 +164,85 @@ def write_private(path: Path, data: bytes, *, replace: bool = True) -> None:
     _write_whole(path, data, replace, 0o600)
 
 
+def write_public(path: Path, data: bytes) -> None:
+    """As `write_private`, but a new file that anyone may read."""
+    _write_whole(path, data, False, 0o644)
+
+
 def _write_whole(path: Path, data: bytes, replace: bool, mode: int) -> None:
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    """A kill leaves no part of a file under its name, and seldom a hidden copy.
+
+    Such a copy goes with the next write to its folder.
+    """
+    _remove_abandoned(path.parent)
+    hidden = path.with_name(f".{path.name[:50]}.{secrets.token_hex(8)}{_PARTIAL}")
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            if mode != 0o600:
-                os.fchmod(descriptor, mode)
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        if not replace:
-            # Claims the name, or raises. A hard link would do, but backup media often have none.
-            path.touch(0o600, exist_ok=False)
-        os.replace(temporary, path)
+        with ExitStack() as stack:  # Holds the hidden file's lock until that has its name.
+            if not _link_nameless(stack, hidden if replace else path, data, mode):
+                _fill(stack, os.open(hidden, _CREATE, 0o600), data, mode)
+                if not replace:
+                    _rename_unless_taken(hidden, path)
+            if replace:
+                os.replace(hidden, path)
     finally:
-        Path(temporary).unlink(missing_ok=True)
+        hidden.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def _link_nameless(stack: ExitStack, path: Path, data: bytes, mode: int) -> bool:
+    """Write a file that has no name until it is whole. False if the system cannot."""
+    try:
+        descriptors = os.open("/proc/self/fd", os.O_RDONLY)
+        stack.callback(os.close, descriptors)
+        descriptor = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o600)
+    except (AttributeError, OSError):
+        return False
+    _fill(stack, descriptor, data, mode)
+    return _link(str(descriptor), path, descriptors)
+
+
+def _fill(stack: ExitStack, descriptor: int, data: bytes, mode: int) -> None:
+    stack.callback(os.close, descriptor)
+    with suppress(OSError):  # Where nothing can be locked, nothing is taken for abandoned.
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    if mode != 0o600:
+        with suppress(PermissionError):  # FAT has no modes.
+            os.fchmod(descriptor, mode)
+    write_at(descriptor, memoryview(data), 0)
+    os.fsync(descriptor)
+
+
+def _link(source: StrPath, path: Path, source_folder: int | None = None) -> bool:
+    """Raises if the name is taken. False if there are no hard links, as on much backup media."""
+    try:
+        os.link(source, path, src_dir_fd=source_folder)
+    except FileExistsError:
+        raise _taken(path) from None
+    except OSError:
+        return False
+    return True
+
+
+def _rename_unless_taken(hidden: Path, path: Path) -> None:
+    if not _link(hidden, path):
+        if os.path.lexists(path):  # Claiming the name first would let a kill leave it empty.
+            raise _taken(path)
+        os.rename(hidden, path)
+
+
+def _taken(path: Path) -> OSError:
+    return FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """The kernel drops a writer's lock when it dies. An empty file may be about to be locked."""
+    for path in folder.glob(f".*{_PARTIAL}"):
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                facts = os.fstat(descriptor)
+                if facts.st_size or time.time() - facts.st_mtime > 60:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()
+            finally:
+                os.close(descriptor)

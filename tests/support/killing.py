@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 
-_CHANGES = ("os.rename", "os.mkdir", "os.rmdir", "os.remove", "os.chmod")
+_CHANGES = ("os.rename", "os.link", "os.mkdir", "os.rmdir", "os.remove", "os.chmod")
 
 
 def killed_at(step, work):
