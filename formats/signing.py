@@ -45,6 +45,10 @@ class PublicKey:
             raise FormatError(f"{what} is not a public key.") from None
         if not (isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name == "secp256r1"):
             raise FormatError(f"{what} is not an ECDSA P-256 key.")
+        return cls.of(key)
+
+    @classmethod
+    def of(cls, key: ec.EllipticCurvePublicKey) -> Self:
         return cls(key.public_bytes(serialization.Encoding.DER, _SPKI))
 
     @property
@@ -65,15 +69,20 @@ class PublicKey:
             raise SignerError(
                 f"{what} is signed by key {signature.keyid}, not by {self.fingerprint}."
             )
+        message = _pre_authentication_encoding(payload_type, envelope.unverified_payload)
+        if not self.has_signed(message, signature.sig):
+            raise IntegrityError(f"{what} was changed after it was signed.")
+        return envelope.unverified_payload
+
+    def has_signed(self, message: bytes, signature: bytes) -> bool:
         key = serialization.load_der_public_key(self.der)
         if not isinstance(key, ec.EllipticCurvePublicKey):
             raise TypeError("PublicKey.load admits only EC keys")
-        message = _pre_authentication_encoding(payload_type, envelope.unverified_payload)
         try:
-            key.verify(signature.sig, message, ec.ECDSA(hashes.SHA256()))
+            key.verify(signature, message, ec.ECDSA(hashes.SHA256()))
         except InvalidSignature:
-            raise IntegrityError(f"{what} was changed after it was signed.") from None
-        return envelope.unverified_payload
+            return False
+        return True
 
     def open(self, envelope: Envelope, kind: type[_D], what: str) -> _D:
         return kind.parse(self.verify(envelope, _payload_type(kind), what), what)
@@ -104,7 +113,7 @@ class SigningKey(Signer):
 
     def __init__(self, key: ec.EllipticCurvePrivateKey) -> None:
         self._key = key
-        self.public = PublicKey(key.public_key().public_bytes(serialization.Encoding.DER, _SPKI))
+        self.public = PublicKey.of(key.public_key())
 
     @classmethod
     def generate(cls) -> Self:

@@ -3,9 +3,9 @@
 import enum
 import hashlib
 import json
-from typing import Self, TypeVar
+from typing import Annotated, Self, TypeVar
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
 from semiopen.formats.documents import Base64, Count, Label, RandomId, Record, Sha256, since
 from semiopen.formats.errors import KeyStoreError
@@ -20,13 +20,19 @@ _V = TypeVar("_V")
 class Role(enum.StrEnum):
     """What a home is for one root. It may be a builder for one, and a broker for another."""
 
-    BUILDER = "builder"  # It can sign with the root.
+    BUILDER = "builder"  # It can sign with the root, which is in its store or in an HSM.
     BROKER = "broker"  # It has no more than the root's public half.
 
 
 class RootRecord(Record):
     public_key: Base64
     created: Count
+
+
+class HsmRecord(Record):
+    """Where a root's private half is. The URI has no query, and so names no module and no PIN."""
+
+    uri: Annotated[str, StringConstraints(pattern=r"^pkcs11:[A-Za-z0-9%=;._~-]*$")]
 
 
 class GrantKeyRecord(Record):
@@ -58,6 +64,16 @@ class SealRecord(Record):
         return base_sha256 in (self.source_sha256, self.base_sha256)
 
 
+class UnfinishedSeal(Record):
+    seal: SealRecord
+    staging: Base64 | None  # The path of its package's hidden folder, until that is given up.
+
+    @property
+    def listing(self) -> "StoreContents":
+        """What makes it a seal like any other."""
+        return StoreContents(catalog=Catalog(seals={self.seal.seal_id: self.seal}))
+
+
 class HolderRecord(Record):
     """A licence's holder key, kept so that a renewal can write the customer a fresh file."""
 
@@ -72,6 +88,8 @@ class Catalog(Record):
     grant_keys: dict[Sha256, GrantKeyRecord] = Field(default_factory=dict)
     seals: dict[RandomId, SealRecord] = Field(default_factory=dict)
     holders: dict[RandomId, HolderRecord] = Field(default_factory=dict)
+    hsm_roots: dict[Sha256, HsmRecord] = since(2, {})
+    unfinished: dict[RandomId, UnfinishedSeal] = since(2, {})
     broker_keys: dict[Sha256, BrokerKeyRecord] = since(2, {})
     marks: dict[RandomId, MarkRecord] = since(2, {})  # By the seal id of the marked copy.
     # When each seal or grant key was taken out of use. Its secret is kept.
@@ -93,23 +111,46 @@ class StoreContents(Record):
             json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
         ).hexdigest()
 
+    @property
+    def key_count(self) -> int:
+        return len(self.secrets) + len(self.catalog.hsm_roots)
+
     def role(self, root: str) -> Role:
-        return Role.BUILDER if root in self.secrets else Role.BROKER
+        is_held = root in self.secrets or root in self.catalog.hsm_roots
+        return Role.BUILDER if is_held else Role.BROKER
+
+    def with_root_in_hsm(self, root: str, uri: str) -> Self:
+        """The one way in which a secret leaves the store, once the HSM has signed with it."""
+        in_hsm = self.catalog.hsm_roots | {root: HsmRecord(uri=uri)}
+        return type(self)(
+            catalog=self.catalog.model_copy(update={"hsm_roots": in_hsm}),
+            secrets={name: secret for name, secret in self.secrets.items() if name != root},
+        )
 
     def merged(self, other: Self) -> Self:
+        """A root stays where `self` has it, be that the store or an HSM."""
         ours, theirs = self.catalog, other.catalog
+        _union(*({n: root.public_key for n, root in each.roots.items()} for each in (ours, theirs)))
+        in_hsm = {n: r for n, r in theirs.hsm_roots.items() if n not in self.secrets}
+        in_hsm |= ours.hsm_roots
+        seals = _union(ours.seals, theirs.seals)
+        unfinished = theirs.unfinished | ours.unfinished
         return type(self)(
             catalog=Catalog(
                 signer=ours.signer or theirs.signer,
-                roots=_union(ours.roots, theirs.roots),
+                roots=theirs.roots | ours.roots,  # Homes that share an HSM's key date it apart.
                 grant_keys=_union(ours.grant_keys, theirs.grant_keys),
-                seals=_union(ours.seals, theirs.seals),
+                seals=seals,
                 holders=_union(ours.holders, theirs.holders),
+                hsm_roots=in_hsm,
+                unfinished={n: each for n, each in unfinished.items() if n not in seals},
                 broker_keys=_union(ours.broker_keys, theirs.broker_keys),
                 marks=_union(ours.marks, theirs.marks),
                 retired=theirs.retired | ours.retired,
             ),
-            secrets=_union(self.secrets, other.secrets),
+            secrets=_union(
+                self.secrets, {n: s for n, s in other.secrets.items() if n not in in_hsm}
+            ),
         )
 
 

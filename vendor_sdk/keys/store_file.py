@@ -2,14 +2,15 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from semiopen.formats.errors import FormatError, KeyStoreError
-from semiopen.formats.files import StrPath, open_regular, sync, write_private
+from semiopen.formats.errors import FormatError, KeyStoreError, SemiOpenWarning
+from semiopen.formats.files import StrPath, open_regular, sync, user_path, write_private
 from semiopen.formats.home import own_root_path
 from semiopen.formats.signing import PublicKey
 from semiopen.vendor_sdk.keys.records import Catalog, StoreContents
@@ -17,6 +18,10 @@ from semiopen.vendor_sdk.keys.vault import Passphrase, Vault, VaultFile, read_pa
 
 _NO_FILE = VaultFile(catalog=Catalog())
 _TAIL_BYTES = 256
+
+
+class _PassphraseChangedError(KeyStoreError):
+    pass
 
 
 class StoreFile(Vault):
@@ -29,6 +34,8 @@ class StoreFile(Vault):
         self._stamp: object = None
         self._file = _NO_FILE
         self._opened: tuple[VaultFile, StoreContents] | None = None
+        self._recalled: tuple[VaultFile, StoreContents] | None = None
+        self._refused: tuple[bytes, list[Passphrase]] = b"", []  # By the salt that they failed on.
 
     def exists(self) -> bool:
         """Raises if other users could read it."""
@@ -71,8 +78,58 @@ class StoreFile(Vault):
                     self.passphrase = read_passphrase(self.passphrase_file, "the keys")
                 return StoreContents()
             if self._opened is None or self._opened[0] is not file:
-                self._opened = file, self.decode(file)
+                self._opened, self._recalled = (file, self.decode(file)), None
             return self._opened[1]
+
+    def read_or_recall(self) -> StoreContents:
+        """After a change to an unknown passphrase, the keys read before, less any retired since.
+
+        The file's open catalog cannot then be checked, so it is heeded only where it forbids.
+        """
+        with self._mutex:
+            try:
+                return self.read()
+            except _PassphraseChangedError as error:
+                file, last = self._file, self._recalled or self._opened
+                if last is None:
+                    raise
+                if last[0] is not file:
+                    if not _lists_all(file.catalog, last[1].catalog):  # It is another store.
+                        raise
+                    if self._recalled is None:
+                        message = f"{error.message} Only keys that were read before can be used."
+                        warnings.warn(f"{message} {error.hint}", SemiOpenWarning, stacklevel=2)
+                    retired = StoreContents(catalog=Catalog(retired=file.catalog.retired))
+                    last = self._recalled = file, last[1].merged(retired)
+                return last[1]
+
+    def _passphrases(self, salt: bytes) -> Iterator[Passphrase]:
+        """Only the first reading may ask on the terminal. Later, no one may be there."""
+        if self._opened is None and self.passphrase is None:
+            yield from super()._passphrases(salt)
+            return
+        # A new passphrase comes with a new salt. Without one, a failure means damage.
+        is_changed = self.passphrase is None or self.passphrase.salt != salt
+        if not is_changed and self.passphrase is not None:
+            yield self.passphrase
+        if self._refused[0] != salt:
+            self._refused = salt, []
+        for passphrase in (self._passphrase_in_file(), self.passphrase):
+            if passphrase and not any(map(passphrase.is_same_as, self._refused[1])):
+                yield passphrase
+                self._refused[1].append(passphrase)
+        if is_changed:
+            raise _PassphraseChangedError(
+                f"The passphrase of {self.path} has changed since this process read it.",
+                "Put the new one in its passphrase file, or start it again.",
+            )
+
+    def _passphrase_in_file(self) -> Passphrase | None:
+        """As it is now. A pipe has been drained, and opening it again could block."""
+        if self.passphrase_file and os.path.isfile(user_path(self.passphrase_file)):
+            with suppress(KeyStoreError):  # It may be half written.
+                return read_passphrase(self.passphrase_file, "the keys")
+        return None
 
     def write_under(self, passphrase: Passphrase | None, contents: StoreContents) -> None:
         with self._mutex:
@@ -111,3 +168,7 @@ class StoreFile(Vault):
             raise KeyStoreError(
                 f"The key store in {self._home} cannot be written: {error.strerror}."
             ) from error
+
+
+def _lists_all(later: Catalog, earlier: Catalog) -> bool:
+    return later.roots.keys() >= earlier.roots.keys() and later.seals.keys() >= earlier.seals.keys()

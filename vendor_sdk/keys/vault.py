@@ -1,9 +1,8 @@
 """One key store file, live or a backup, with or without a passphrase."""
 
-import getpass
-import os
 import secrets
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -14,13 +13,13 @@ from pydantic import Field
 
 from semiopen.formats.documents import Base64, Document, Record, Sha256, parse_json_object
 from semiopen.formats.errors import FormatError, KeyStoreError, NewerFormatError
-from semiopen.formats.files import StrPath, read_capped, user_path, write_private
+from semiopen.formats.files import StrPath, read_capped, write_private
 from semiopen.formats.signing import PublicKey
 from semiopen.formats.text import as_utf8
 from semiopen.vendor_sdk.keys.records import Catalog, StoreContents
+from semiopen.vendor_sdk.keys.secret_input import read_secret
 
 _MAX_FILE_BYTES = 1 << 30
-_MAX_PASSPHRASE_BYTES = 4096
 _CONTEXT = b"semiopen.keystore.v1"
 
 
@@ -101,7 +100,7 @@ class Vault:
 
     def decode(self, file: VaultFile) -> StoreContents:
         if file.locked is not None:
-            contents = self._unlock(file.locked)
+            contents = self._unlock(file.locked, self._passphrases(file.locked.salt))
             if contents.catalog == file.catalog:
                 return contents
         elif file.unlocked is not None:
@@ -141,58 +140,22 @@ class Vault:
             hint = "It is damaged, or is no key store. `semiopen keys restore` brings in a backup."
             raise KeyStoreError(error.message, hint) from None
 
-    def _unlock(self, locked: _Locked) -> StoreContents:
-        passphrase = self.passphrase or read_passphrase(self.passphrase_file, str(self.path))
-        try:
-            plain = passphrase.cipher(locked.salt).decrypt(
-                locked.nonce, locked.ciphertext, _CONTEXT
-            )
-        except InvalidTag:
-            raise KeyStoreError(
-                f"The passphrase is wrong for {self.path}, or the file is damaged."
-            ) from None
-        self.passphrase, passphrase.salt = passphrase, locked.salt
-        return StoreContents.parse(plain, str(self.path))
+    def _passphrases(self, salt: bytes) -> Iterator[Passphrase]:
+        """Those to try on a file that has this salt. The next is asked for only if one fails."""
+        yield self.passphrase or read_passphrase(self.passphrase_file, str(self.path))
+
+    def _unlock(self, locked: _Locked, passphrases: Iterator[Passphrase]) -> StoreContents:
+        for passphrase in passphrases:
+            try:
+                cipher = passphrase.cipher(locked.salt)
+                plain = cipher.decrypt(locked.nonce, locked.ciphertext, _CONTEXT)
+            except InvalidTag:
+                continue
+            self.passphrase, passphrase.salt = passphrase, locked.salt
+            return StoreContents.parse(plain, str(self.path))
+        raise KeyStoreError(f"The passphrase is wrong for {self.path}, or the file is damaged.")
 
 
 def read_passphrase(file: StrPath | None, what: str, *, is_new: bool = False) -> Passphrase:
-    """From a file or else the terminal; never from an argument or a variable, which others see."""
-    text = _type_passphrase(what, is_new) if file is None else _passphrase_in(Path(file))
-    if not text:
-        raise KeyStoreError(f"The passphrase for {what} is empty.")
-    return Passphrase(text)
-
-
-def _passphrase_in(path: Path) -> str:
-    try:
-        with user_path(path).open("rb") as file:  # May be a pipe from a secret manager.
-            data = file.read(_MAX_PASSPHRASE_BYTES + 1)
-        if len(data) > _MAX_PASSPHRASE_BYTES:
-            raise KeyStoreError(
-                f"The passphrase file {path} is over {_MAX_PASSPHRASE_BYTES} bytes."
-            )
-        # Existing stores' keys derive from this result, so it must never change for any input.
-        # `formats.text.decode` would not do: it also takes UTF-32, and may change with its library.
-        is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig").rstrip("\r\n")
-    except OSError as error:
-        raise KeyStoreError(
-            f"The passphrase file {path} cannot be read: {error.strerror}."
-        ) from None
-    except UnicodeDecodeError:
-        raise KeyStoreError(f"The passphrase file {path} is not UTF-8 text.") from None
-
-
-def _type_passphrase(what: str, is_new: bool) -> str:
-    try:
-        # With no terminal, getpass would fall back on standard input, which may carry a request.
-        os.close(os.open("/dev/tty", os.O_RDWR | os.O_NOCTTY))
-        text = getpass.getpass(f"{'New passphrase' if is_new else 'Passphrase'} for {what}: ")
-        if is_new and text != getpass.getpass("Once more: "):
-            raise KeyStoreError("The two passphrases differ.", "Nothing was changed.")
-    except (OSError, EOFError):
-        raise KeyStoreError(
-            f"{what} needs a passphrase, and none could be typed.",
-            "Name a file that holds it in SEMIOPEN_PASSPHRASE_FILE.",
-        ) from None
-    return text
+    variable = "SEMIOPEN_PASSPHRASE_FILE"
+    return Passphrase(read_secret(file, "passphrase", what, variable, is_new=is_new))

@@ -18,7 +18,7 @@ from semiopen.formats.package.shard import Seal
 from semiopen.formats.package.signature import SIGNATURE_FILE, sign_files
 from semiopen.formats.signing import Signer
 from semiopen.runtime.hub.options import Hub
-from semiopen.runtime.packages.staging import check_output, staged
+from semiopen.runtime.packages.staging import check_output
 from semiopen.vendor_sdk.audit.settings import AuditOptions
 from semiopen.vendor_sdk.home.audits import KnownRecovery
 from semiopen.vendor_sdk.home.home import Home
@@ -29,6 +29,7 @@ from semiopen.vendor_sdk.packing.home_notes import audited_recovery, note_table
 from semiopen.vendor_sdk.packing.lineage import Floor, warn_of_exposure
 from semiopen.vendor_sdk.packing.open_shards import write_open_shards
 from semiopen.vendor_sdk.packing.planning import make_plan, output_folder
+from semiopen.vendor_sdk.packing.publishing import staged_package
 from semiopen.vendor_sdk.packing.repeated_weights import warn_of_twins
 from semiopen.vendor_sdk.packing.selecting import CheckedSelection, warn_of_base, warn_of_table
 from semiopen.vendor_sdk.sealing.bottom_layers import seal_bottom
@@ -127,7 +128,7 @@ def pack(
             saved as plain data.
         name: This is your name for the model. It defaults to the source's.
         version: This is your label for the release. It defaults to the source's commit, or `"1"`.
-        signer: Packing fails unless the root key with this fingerprint signs.
+        signer: Packing fails unless the root key whose fingerprint begins so signs.
         passphrase_file: This file holds the key store's passphrase, if it has one.
         onnx: If true, an ONNX graph is sealed too, so that the enclave needs no torch.
         include: The source's files that match these patterns ship too, but weights never do.
@@ -155,7 +156,7 @@ def pack(
     local_source, folder = user_path(source), output_folder(source, output)
     keyring = Home(passphrase_file=passphrase_file).keyring
     check_output(folder, overwrite, [keyring.home, *[local_source] * local_source.exists()])
-    keyring.prepare_to_sign(signer)
+    ready = keyring.prepare_to_sign(signer)
 
     try:
         with ExitStack() as stack:
@@ -187,16 +188,17 @@ def pack(
             warn_of_twins(model, depth.layers)
             if not for_audit.private_base:
                 warn_of_base(checkpoint, depth.layers)
-            with staged(folder, overwrite) as staging:
+            with staged_package(keyring, folder, overwrite) as new:
+                staging = new.folder
                 sealed, sha256, stem = seal_bottom(model, depth.layers, onnx, staging, progress)
                 written = _write_open_layers(model, depth.layers, staging, progress)
                 written[SHARD_FILE] = sha256
-                root, is_new = keyring.signing_root(signer)
+                root, is_new = (ready, False) if ready else keyring.signing_root(signer)
                 stem_digests = {name: checkpoint.sha256(name) for name in stem}
                 manifest = _describe(model, depth, labels, sealed, stem_digests, root, onnx)
                 record = _finish(model, manifest, written, staging, root, base_digest)
                 warn_of_exposure(record, earlier)
-                keyring.add_seal(record, sealed.key)  # On disk before the package has its name.
+                new.seal = record, sealed.key
     except OSError as error:
         raise SemiOpenError(
             f"Packing stopped at {error.filename or folder}: {error.strerror or error}.",

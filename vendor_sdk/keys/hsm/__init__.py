@@ -1,0 +1,1 @@
+"""A root key in a hardware security module, through PKCS #11."""
