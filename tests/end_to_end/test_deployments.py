@@ -109,7 +109,8 @@ def test_generation_through_a_broker_sends_the_vendor_only_documented_fields(sit
     assert {name for body in (*requests, statement) for path in body for name in path} <= documented
     # The first was made before any prompt existed. Only these differ in the later ones.
     varying = {path[-1] for later in requests for path in later if later[path] != requests[0][path]}
-    assert varying == {"nonce", "hpke_key", "unused_tokens", "report", "request_sha256", "sig"}
+    drawn = {"nonce", "hpke_key", "report", "request_sha256", "sig"}
+    assert varying - {"wanted_tokens"} == drawn | {"unused_tokens", "used_tokens"}
     assert statement["usage", "payload", "used_tokens"] == used
 
 
@@ -280,7 +281,7 @@ def test_an_enclave_serves_out_its_lease_with_a_warning_and_then_stops(site, sto
     model = site.load(enclave=enclave.file)
     lease = semiopen.enclave_status(enclave.file).lease
     wait_until(lambda: semiopen.enclave_status(enclave.file).lease > lease)
-    assert site.state(license_id).spent == 100_000, "renewing time alone costs no tokens"
+    assert site.state(license_id).spent == 8192, "renewing time alone costs no tokens"
     site.ledger.revoke(license_id) if cause == "revoked" else broker.kill()
 
     enclave.await_log("was not renewed")

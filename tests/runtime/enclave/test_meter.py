@@ -18,6 +18,7 @@ from semiopen.runtime.enclave.lease.leasing import Leasing
 from semiopen.runtime.enclave.lease.meter import Meter, steady_clock
 from semiopen.runtime.enclave.serving.limits import ByteBudget
 from semiopen.runtime.enclave.serving.monitoring import Monitor
+from support.deployment import deployed
 from support.processes import wait_until
 from support.requests import Asker
 
@@ -63,6 +64,12 @@ def page(meter, route):
 
 def health(meter):
     return int(page(meter, "health").split()[1])
+
+
+@pytest.fixture(scope="module")
+def site(source, tmp_path_factory):
+    with deployed(tmp_path_factory.mktemp("site"), source, "torch") as site:
+        yield site
 
 
 @pytest.fixture
@@ -240,7 +247,7 @@ def test_a_restart_loop_uses_up_no_nonce_and_only_an_answer_does(site, monkeypat
         leasing = Leasing(Asker(site, path, attester).identity, FileGrantSource(exchange, path))
         leasing.start()
 
-    _, path = site.issue(broker=None, nonces=3)
+    license_id, path = site.issue(broker=None, nonces=3)
     exchange, nonces = site.folder / "exchange", []
     for _ in range(5):
         with pytest.raises(semiopen.EnclaveError, match="is down"):
@@ -260,7 +267,7 @@ def test_a_restart_loop_uses_up_no_nonce_and_only_an_answer_does(site, monkeypat
     monkeypatch.setattr(time, "sleep", carry)
     for _ in range(3):
         start()
-    assert len(site.ledger.grants()) == 3
+    assert len(site.ledger.grants(license_id)) == 3
     with pytest.raises(semiopen.LicenseError, match="no unused nonce"):
         start()
 
