@@ -23,7 +23,7 @@ from semiopen.vendor_sdk.licensing.issuing import Issuing
 from semiopen.vendor_sdk.licensing.renewing import Renewing
 
 
-class Licensing(Issuing, Renewing):
+class Licensing(Renewing, Issuing):
     """This class issues licences and grants their leases, from one home's keys and ledger.
 
     Its methods match the `license` and `grant` commands, and `keys retire`, `keys export` and `keys

@@ -13,6 +13,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 import semiopen
 from semiopen.cli import main
 from semiopen.formats.licensing.license import read_license
+from semiopen.vendor_sdk.ledger.notes import note_attack
+from semiopen.vendor_sdk.ledger.records import AttackResult
 from support.deployment import SIMULATED
 from support.requests import Asker
 
@@ -57,6 +59,15 @@ def test_an_unlimited_licence_is_shown_copied_and_never_topped_up(office, run):
     assert office.ledger.issue(office.package, office.new_path(), **like).terms.is_unlimited
     assert office.issue("Core", tokens=" Unlimited", broker=A).lease_tokens == 1_000_000
     assert office.ledger.notices() == []
+
+
+def test_an_unlimited_licence_outruns_every_audit(office):
+    (seal,) = semiopen.KeyStore(office.home).catalog().seals.values()
+    result = AttackResult(seal.source_sha256, seal.sealed_layers, "ratio", "sem", 10**12, 0.01)
+    note_attack(office.home, result)
+    office.issue()
+    with pytest.warns(semiopen.SemiOpenWarning, match="now allow unlimited tokens"):
+        office.ledger.renew("Acme", add_tokens="unlimited")
 
 
 def test_a_top_up_never_becomes_unlimited_by_accident(office):
