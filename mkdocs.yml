@@ -85,6 +85,8 @@ nav:
       - vendor/keys.md
       - vendor/licensing.md
       - vendor/broker.md
+      - vendor/ledger.md
+      - vendor/usage.md
       - vendor/image.md
       - vendor/bundle.md
       - vendor/versions.md

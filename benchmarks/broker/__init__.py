@@ -1,0 +1,1 @@
+"""What a grant and a backup cost in a broker's home that has grown large."""
