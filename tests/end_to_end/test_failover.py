@@ -45,7 +45,7 @@ class Vendor:
 
     def start(self, ports):
         for port in ports:
-            words = ("broker", "serve", "--port", port, "--no-download", "--ledger", self.ledger)
+            words = ("broker", "serve", "--port", port, "--no-download")
             self.brokers[port] = self.site.start(self.site.broker_home, *words)
         for port in ports:
             self.brokers[port].ready()
@@ -68,12 +68,13 @@ def logged(enclaves, pattern):
     return [len(re.findall(pattern, enclave.log)) for enclave in enclaves]
 
 
-def test_no_generation_fails_and_the_ledger_agrees_to_the_token(site, stock, postgres):
+def test_no_generation_fails_and_the_ledger_agrees_to_the_token(site, stock, postgres, monkeypatch):
     seed = int(os.environ.get("FAULT_SEED") or secrets.randbelow(10**6))
     print(f"FAULT_SEED={seed}")
     chance, vendor = random.Random(seed), Vendor(site, postgres)
     urls = [f"http://127.0.0.1:{port}" for port in vendor.ports]
     _, path = site.issue(broker=urls, tokens="10M", lease_tokens=LEASE_TOKENS)
+    monkeypatch.setenv("SEMIOPEN_LEDGER", vendor.ledger)
     vendor.start(vendor.ports)
     enclaves = []
     while len(enclaves) < ENCLAVES:
@@ -117,7 +118,8 @@ def test_no_generation_fails_and_the_ledger_agrees_to_the_token(site, stock, pos
     assert [client.exception() for client in clients] == [None] * ENCLAVES
 
     # Enclaves that were renewing met both a database that was down and no broker at all.
-    met = [sum(map(bool, logged(enclaves, f"not renewed.*{it}"))) for it in ("503", "be reached")]
+    causes = "not renewed.*answered 503", "not renewed.*cannot be reached"
+    met = [sum(map(bool, logged(enclaves, cause))) for cause in causes]
     assert min(met) >= ENCLAVES // 8
     own = [semiopen.enclave_status(each.file).tokens_used for each in enclaves]
     assert own == [count * GENERATION_TOKENS for count in done]
@@ -131,8 +133,7 @@ def test_no_generation_fails_and_the_ledger_agrees_to_the_token(site, stock, pos
     assert {enclave.wait() for enclave in enclaves[:8]} == {0}
     postgres.start()
     assert cli_json("enclave", "settle", "--license", path, home=site.customer_home)["sent"] >= 8
-    words = ("license", "usage", "--ledger", vendor.ledger)
-    (usage,) = cli_json(*words, home=site.broker_home)["licenses"]
+    (usage,) = cli_json("license", "usage", home=site.broker_home)["licenses"]
     print(
         f"{dict(vendor.faults)} in {seconds:.0f} s, with {sum(renewals):,} renewals, at least "
         f"{min(renewals)} each. {met[0]} enclaves met a 503, and {met[1]} an absent broker. "
