@@ -2,7 +2,6 @@ import base64
 import json
 import os
 import pty
-import secrets
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,29 +10,11 @@ import pytest
 
 import semiopen
 from semiopen import KeyStore
-from semiopen.vendor_sdk.keys.records import SealRecord
 from support.processes import SEMIOPEN, cli
+from support.seals import add_seal
 from support.tiny import generated, prompts
 
 pytestmark = pytest.mark.slow
-
-
-def add_seal(store, seal_id=None, key=None):
-    record = SealRecord(
-        seal_id=seal_id or secrets.token_hex(16),
-        package_id="00" * 16,
-        name="model",
-        version="1",
-        root="00" * 32,
-        manifest_sha256="00" * 32,
-        source_sha256="00" * 32,
-        layer_sha256=[],
-        sealed_layers=1,
-        created=0,
-    )
-    key = key or secrets.token_bytes(32)
-    store._keyring.add_seal(record, key)
-    return record.seal_id, key
 
 
 @pytest.fixture
