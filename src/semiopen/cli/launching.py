@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import semiopen
-from semiopen.cli import options
+from semiopen.cli import options, readiness
 from semiopen.cli.output import json_option, note, print_facts, print_findings, print_json
 from semiopen.runtime.process.console import until_stopped
 
@@ -39,13 +39,18 @@ _vm_options = options.together(
 @click.option("--log-file", metavar="FILE", help="[default: beside the connection file]")
 @_vm_options
 @click.option("--print", "only_prints", is_flag=True, help="Only show QEMU's command.")
-def launch(only_prints: bool, **given: Any) -> None:
+@readiness.json_option
+def launch(only_prints: bool, as_json: bool, **given: Any) -> None:
     """Run the vendor's IMAGE under QEMU, as the enclave of the PACKAGE folder."""
-    with until_stopped():
+    with until_stopped(), readiness.announced(as_json):
         if only_prints:
             from semiopen.runtime.launcher.launching import preview_launch
 
-            click.echo(shlex.join(preview_launch(**options.chosen(given))))
+            command = preview_launch(**options.chosen(given))
+            if as_json:
+                print_json({"command": command})
+            else:
+                click.echo(shlex.join(command))
         else:
             semiopen.launch_enclave(**options.chosen(given))
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import semiopen
-from semiopen.cli import images, launching, options
+from semiopen.cli import images, launching, options, readiness
 from semiopen.cli.output import json_option, moment, note, print_facts, print_json
 from semiopen.runtime.process.console import until_stopped
 
@@ -40,9 +40,10 @@ def enclave() -> None:
 @click.option("--step-mib", type=int, help="Memory for one call.  [default: 8192]")
 @click.option("--max-clients", type=int, help="[default: 256]")
 @click.option("--max-steps-per-second", type=int, help="[default: 10000 a client]")
-def serve_enclave(**given: Any) -> None:
+@readiness.json_option
+def serve_enclave(as_json: bool, **given: Any) -> None:
     """Get the key for the PACKAGE folder, and serve until stopped or the lease ends."""
-    with until_stopped():
+    with until_stopped(), readiness.announced(as_json):
         semiopen.serve_enclave(**options.chosen(given))
 
 
