@@ -7,12 +7,20 @@ done, so stalled peers could use up every descriptor.
 import asyncio
 import contextlib
 import ssl
+import time
+from collections.abc import MutableMapping
 from typing import Any, ClassVar
 
 from semiopen.vendor_sdk.compat.uvicorn import HttpConnection
 
 _REQUEST_SECONDS = 10
 _MAX_CONNECTIONS = 512
+_SPARED_UNTIL = "semiopen.spared_until"
+
+
+def spare(scope: MutableMapping[str, Any], seconds: float) -> None:
+    """Give an authenticated request longer, for its body and for its answer to be read."""
+    scope[_SPARED_UNTIL] = time.monotonic() + seconds
 
 
 class _Gate(asyncio.Protocol):
@@ -31,7 +39,7 @@ class _Gate(asyncio.Protocol):
         self._timer = self._loop.call_later(_REQUEST_SECONDS, self._expire)
         self.open_gates[self] = None
         if len(self.open_gates) > _MAX_CONNECTIONS:
-            next(gate for gate in self.open_gates if not gate.http.is_being_answered()).drop()
+            next(gate for gate in self.open_gates if not gate.may_stay()).drop()
         if self.tls is None:
             self._admit(transport)
         elif self in self.open_gates:
@@ -65,8 +73,12 @@ class _Gate(asyncio.Protocol):
         if self._early is None:
             self.http.connection_lost(exc)
 
+    def may_stay(self) -> bool:
+        is_spared = time.monotonic() < self.http.request_scope().get(_SPARED_UNTIL, 0)
+        return is_spared or self.http.is_being_answered()
+
     def _expire(self) -> None:
-        if self.http.is_being_answered():
+        if self.may_stay():
             self._timer = self._loop.call_later(_REQUEST_SECONDS, self._expire)
         else:
             self.drop()

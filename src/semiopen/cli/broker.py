@@ -5,13 +5,20 @@ from typing import Any
 import click
 
 import semiopen
-from semiopen.cli import options
+from semiopen.cli import administration, options
 from semiopen.runtime.process.console import until_stopped
 
 
-@click.group()
+@click.group(
+    commands=[
+        administration.init_broker,
+        administration.sync,
+        administration.list_brokers,
+        administration.forget,
+    ]
+)
 def broker() -> None:
-    """Release keys to licensed enclaves over HTTP."""
+    """Release keys to licensed enclaves over HTTP, and keep such servers up to date."""
 
 
 @broker.command("serve")
@@ -21,7 +28,9 @@ def broker() -> None:
 @click.option("--tls-key", metavar="FILE", help="PEM, unless it is in the certificate's file.")
 @options.download
 @click.option("--max-requests-per-second", type=click.IntRange(1), help="[default: 200 an address]")
+@options.metrics
 @options.passphrase_file
+@options.ledger
 def serve_broker(**given: Any) -> None:
     """Serve this home's keys and ledger."""
     with until_stopped():

@@ -1,0 +1,154 @@
+"""The brokers that a builder knows.
+
+They are in the key store, so that a backup holds them and its passphrase guards them: whoever could
+add one would be sent content keys.
+"""
+
+import re
+import secrets
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from semiopen.formats.errors import FormatError, LicenseError
+from semiopen.formats.files import StrPath
+from semiopen.formats.licensing.license import Broker, Terms
+from semiopen.formats.signing import PublicKey
+from semiopen.formats.text import read_carried
+from semiopen.formats.wire.connection_file import join_address
+from semiopen.vendor_sdk.keys.broker_records import BrokerKeyRecord, BrokerPin
+from semiopen.vendor_sdk.keys.keyring import Keyring
+from semiopen.vendor_sdk.keys.records import Catalog, StoreContents
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+@dataclass(frozen=True)
+class KnownBroker:
+    """This is a broker that the builder has pinned.
+
+    Attributes:
+        url: The builder reaches it here.
+        fingerprint: This is the fingerprint of the broker's own key.
+        root: This is the fingerprint of the root that it obeys.
+        ledger: This is the id of its ledger. Brokers that share a ledger have the same one.
+        aliases: Licences may also name it by these URLs.
+        certificate: Its TLS certificate must be this one, or signed by it, if this is not None.
+    """
+
+    url: str
+    fingerprint: str
+    root: str
+    ledger: str
+    aliases: tuple[str, ...]
+    certificate: str | None
+
+    def is_named_by(self, terms: Terms) -> bool:
+        """Tell whether a licence's terms send enclaves to this broker."""
+        return any(_plain(each.url) in (self.url, *self.aliases) for each in terms.brokers)
+
+
+def known_brokers(catalog: Catalog) -> list[KnownBroker]:
+    return sorted(_by_name(catalog).values(), key=lambda broker: (broker.url, broker.root))
+
+
+def pin(keyring: Keyring, broker: KnownBroker) -> None:
+    """It takes the place of any other broker with that URL and root."""
+    catalog, now = keyring.read().catalog, int(time.time())
+    rivals = {
+        name: other
+        for name, other in _by_name(catalog).items()
+        if (other.url, other.root) == (broker.url, broker.root)
+    }
+    if list(rivals.values()) == [broker]:
+        return
+    record = BrokerKeyRecord(
+        fingerprint=broker.fingerprint,
+        root_key=catalog.roots[broker.root].public_key,
+        created=now,
+        pin=BrokerPin(
+            address=Broker(url=broker.url, certificate=broker.certificate),
+            aliases=list(broker.aliases),
+            ledger=broker.ledger,
+        ),
+    )
+    added = Catalog(broker_keys={secrets.token_hex(32): record}, retired=dict.fromkeys(rivals, now))
+    keyring.merge(StoreContents(catalog=added))
+
+
+def forget(keyring: Keyring, url: str) -> list[KnownBroker]:
+    url = checked_url(url)
+    found = {name: each for name, each in _by_name(keyring.catalog()).items() if each.url == url}
+    if not found:
+        raise LicenseError(f"No broker is known at {url}.", "`semiopen broker list` shows them.")
+    keyring.merge(StoreContents(catalog=Catalog(retired=dict.fromkeys(found, int(time.time())))))
+    return list(found.values())
+
+
+def checked_url(url: str) -> str:
+    """In the one spelling by which addresses are compared."""
+    if (plain := _plain(url.strip())) is None:
+        # It is not quoted, since it may hold a password.
+        raise LicenseError(
+            "A broker's URL must be an http or https address, with no user name or query.",
+            "Write it as https://broker.example.com:8750.",
+        )
+    return Broker.from_fields({"url": plain}, "The broker's URL").url
+
+
+def checked_urls(urls: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(map(checked_url, [urls] if isinstance(urls, str) else urls))))
+
+
+def checked_fingerprint(typed: str) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", fingerprint := typed.strip().lower()):
+        raise FormatError(
+            "A broker's fingerprint has 64 hex digits.",
+            "`semiopen broker init` prints it on the broker, and is safe to repeat.",
+        )
+    return fingerprint
+
+
+def read_certificates(path: StrPath) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(read_carried(path, 64 << 10, "The certificate"))
+    except ValueError:
+        raise FormatError(f"{path} holds no PEM certificate.") from None
+
+
+def certificates_as_pem(path: StrPath) -> str:
+    """Written out afresh, so that a private key in the same file stays behind."""
+    pem = "".join(each.public_bytes(Encoding.PEM).decode() for each in read_certificates(path))
+    Broker.from_fields({"url": "https://broker", "certificate": pem}, str(path))  # For its limit.
+    return pem
+
+
+def _plain(url: str) -> str | None:
+    try:
+        parts = urlsplit(url)
+        port, default_port = parts.port, _DEFAULT_PORTS[parts.scheme]
+    except (ValueError, KeyError):
+        return None
+    if not parts.hostname or "@" in parts.netloc or parts.query or parts.fragment or port == 0:
+        return None
+    place = join_address(parts.hostname, port or default_port).removesuffix(f":{default_port}")
+    return f"{parts.scheme}://{place}{parts.path.rstrip('/')}"
+
+
+def _by_name(catalog: Catalog) -> dict[str, KnownBroker]:
+    return {
+        name: KnownBroker(
+            url=record.pin.address.url,
+            fingerprint=record.fingerprint,
+            root=PublicKey(record.root_key).fingerprint,
+            ledger=record.pin.ledger,
+            aliases=tuple(record.pin.aliases),
+            certificate=record.pin.address.certificate,
+        )
+        for name, record in catalog.broker_keys.items()
+        if record.pin is not None and name not in catalog.retired
+    }
