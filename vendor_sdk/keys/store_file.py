@@ -1,6 +1,8 @@
 """A home's live key store file: its mode, its lock, and the public copies of its roots."""
 
+import base64
 import os
+import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -14,10 +16,18 @@ from semiopen.formats.files import StrPath, open_regular, sync, user_path, write
 from semiopen.formats.home import own_root_path
 from semiopen.formats.signing import PublicKey
 from semiopen.vendor_sdk.keys.records import Catalog, StoreContents
-from semiopen.vendor_sdk.keys.vault import Passphrase, Vault, VaultFile, read_passphrase
+from semiopen.vendor_sdk.keys.vault import (
+    MAX_FILE_BYTES,
+    Passphrase,
+    Vault,
+    VaultFile,
+    read_passphrase,
+)
 
 _NO_FILE = VaultFile(catalog=Catalog())
 _TAIL_BYTES = 256
+_LINE_BYTES = 1 << 16
+_SALT = re.compile(rb'"salt": "([A-Za-z0-9+/]{22}==)"')
 
 
 class _PassphraseChangedError(KeyStoreError):
@@ -34,6 +44,7 @@ class StoreFile(Vault):
         self._stamp: object = None
         self._file = _NO_FILE
         self._opened: tuple[VaultFile, StoreContents] | None = None
+        self._early: Passphrase | None = None
         self._recalled: tuple[VaultFile, StoreContents] | None = None
         self._refused: tuple[bytes, list[Passphrase]] = b"", []  # By the salt that they failed on.
 
@@ -73,6 +84,8 @@ class StoreFile(Vault):
     def read(self) -> StoreContents:
         """A store that is yet to be made will have the passphrase that was given."""
         with self._mutex:
+            if self._stamp is None and self.passphrase is None and self.exists():
+                self._derive_before_parsing()
             if (file := self.peek()) is _NO_FILE:
                 if self.passphrase is None and self.passphrase_file:
                     self.passphrase = read_passphrase(self.passphrase_file, "the keys")
@@ -80,6 +93,18 @@ class StoreFile(Vault):
             if self._opened is None or self._opened[0] is not file:
                 self._opened, self._recalled = (file, self.decode(file)), None
             return self._opened[1]
+
+    def _derive_before_parsing(self) -> None:
+        """So that scrypt's memory and a large store's are not needed at once."""
+        found = None
+        with suppress(OSError), open_regular(self.path) as file:
+            is_sane = os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES
+            while is_sane and not found and (line := file.readline(_LINE_BYTES)):
+                if line == b' "locked": {\n':  # As we lay it out. Any other layout just costs more.
+                    found = _SALT.search(file.readline(_LINE_BYTES))
+        if found:
+            self._early = self._early or read_passphrase(self.passphrase_file, str(self.path))
+            self._early.cipher(base64.b64decode(found[1]))
 
     def read_or_recall(self) -> StoreContents:
         """After a change to an unknown passphrase, the keys read before, less any retired since.
@@ -106,7 +131,8 @@ class StoreFile(Vault):
     def _passphrases(self, salt: bytes) -> Iterator[Passphrase]:
         """Only the first reading may ask on the terminal. Later, no one may be there."""
         if self._opened is None and self.passphrase is None:
-            yield from super()._passphrases(salt)
+            early, self._early = self._early, None  # If it is wrong, the next reading asks again.
+            yield from [early] if early else super()._passphrases(salt)
             return
         # A new passphrase comes with a new salt. Without one, a failure means damage.
         is_changed = self.passphrase is None or self.passphrase.salt != salt

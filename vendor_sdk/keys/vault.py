@@ -19,7 +19,7 @@ from semiopen.formats.text import as_utf8
 from semiopen.vendor_sdk.keys.records import Catalog, StoreContents
 from semiopen.vendor_sdk.keys.secret_input import read_secret
 
-_MAX_FILE_BYTES = 1 << 30
+MAX_FILE_BYTES = 1 << 30
 _CONTEXT = b"semiopen.keystore.v1"
 
 
@@ -94,8 +94,8 @@ class Vault:
     def write(self, contents: StoreContents, *, replace: bool = True) -> None:
         file = self._kind.model_construct(**dict(self.encode(contents)))
         data = file.to_bytes(indent=1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise KeyStoreError(f"{self.path} would pass the limit of {_MAX_FILE_BYTES:,} bytes.")
+        if len(data) > MAX_FILE_BYTES:
+            raise KeyStoreError(f"{self.path} would pass the limit of {MAX_FILE_BYTES:,} bytes.")
         write_private(self.path, data, replace=replace)
 
     def decode(self, file: VaultFile) -> StoreContents:
@@ -127,7 +127,7 @@ class Vault:
 
     def _parse(self) -> _File:
         try:
-            data = as_utf8(read_capped(self.path, _MAX_FILE_BYTES))
+            data = as_utf8(read_capped(self.path, MAX_FILE_BYTES))
             fields = parse_json_object(data, str(self.path))
             # A plain copy of a store serves as a backup, but a backup is no store.
             kind = _File if fields.get("format") == _File.FORMAT else self._kind

@@ -334,7 +334,7 @@ def test_a_wrong_pin_or_an_absent_token_stops_work_before_it_starts(hsm, source,
         with pytest.raises(KeyStoreError, match="The PIN is wrong"):
             store.rotate()
     assert logins == ["mistyped"] * 3, "once for each of pack, rekey and the store"
-    hsm.pin_file.write_bytes(f"{PIN}\r\n".encode("utf-8-sig"))
+    hsm.pin_file.write_bytes(f"{PIN} \r\n".encode("utf-8-sig"))
     store.rotate()
     hsm.unplug()
     refused("is absent")

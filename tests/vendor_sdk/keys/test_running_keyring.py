@@ -12,7 +12,10 @@ from unittest import mock
 import pytest
 
 from semiopen import KeyStore, KeyStoreError, SemiOpenWarning
+from semiopen.formats.licensing.key_release import Answer, Challenge, Check
+from semiopen.runtime.enclave.lease.grant_sources import HttpGrantSource
 from semiopen.vendor_sdk.keys import store_file, vault
+from support.requests import Asker
 from support.seals import add_seal
 
 DAY = 86_400
@@ -204,9 +207,32 @@ def test_a_valid_grant_key_outlasts_a_failure_to_renew_it(store, monkeypatch):
     assert full_disk.call_count == 1
 
 
-def test_a_backup_derives_the_stores_key_and_no_other(store, words, derivations, tmp_path):
+@pytest.mark.slow
+def test_a_backup_derives_one_key_before_it_parses_the_store(store, words, derivations, tmp_path):
     store.protect(words.old)
     derivations.reset_mock()
-    KeyStore(passphrase_file=words.old).backup(tmp_path / "backup")
-    assert derivations.call_count == 1
+    derivations.attach_mock(mock.Mock(wraps=vault.read_capped), "parse")
+    with mock.patch.object(vault, "read_capped", derivations.parse):
+        KeyStore(passphrase_file=piped("old")).backup(tmp_path / "backup")
+    assert [name for name, *_ in derivations.mock_calls] == ["", "parse"]
     assert KeyStore(tmp_path / "clean", passphrase_file=words.old).restore(tmp_path / "backup") == 2
+
+
+@pytest.mark.slow
+def test_a_real_broker_grants_on_through_a_new_passphrase(site, tmp_path):
+    asker = Asker(site, site.issue()[1])
+    source = HttpGrantSource(asker.license.terms.broker)
+
+    def failed_checks():
+        nonce = Challenge.parse(source.challenge(), "The challenge").nonce
+        answer = source.exchange(asker.request(nonce=nonce).request.to_bytes())
+        return [failure.check for failure in Answer.parse(answer, "The answer").failures]
+
+    broker, store = site.start_broker(), KeyStore(site.broker_home)
+    assert failed_checks() == []
+    (tmp_path / "words").write_text("words")
+    store.protect(tmp_path / "words")
+    assert failed_checks() == []
+    broker.await_log("passphrase .* has changed")
+    store._keyring.retire(asker.license.terms.seal_ids[0])
+    assert failed_checks() == [Check.RETIREMENT]

@@ -120,6 +120,7 @@ class Token:
                 f"Check {file}, and log in once with the HSM's own tool.",
             )
         pin = read_secret(file, "PIN", f"HSM {what}", "SEMIOPEN_HSM_PIN_FILE")
+        pin = pin.strip() if file else pin  # A stray blank would use up one of the token's tries.
         if pin in self._refused_pins:
             raise _wrong_pin(token)
         return pin
