@@ -42,7 +42,7 @@ _vm_options = options.together(
 @readiness.json_option
 def launch(only_prints: bool, as_json: bool, **given: Any) -> None:
     """Run the vendor's IMAGE under QEMU, as the enclave of the PACKAGE folder."""
-    with until_stopped(), readiness.announced(as_json):
+    with until_stopped(), readiness.announced(as_json, readiness.of_enclave):
         if only_prints:
             from semiopen.runtime.launcher.launching import preview_launch
 

@@ -43,7 +43,7 @@ def enclave() -> None:
 @readiness.json_option
 def serve_enclave(as_json: bool, **given: Any) -> None:
     """Get the key for the PACKAGE folder, and serve until stopped or the lease ends."""
-    with until_stopped(), readiness.announced(as_json):
+    with until_stopped(), readiness.announced(as_json, readiness.of_enclave):
         semiopen.serve_enclave(**options.chosen(given))
 
 
