@@ -1,11 +1,12 @@
 """A home's keys and ledger in one file: a key store, with the ledger among its secrets."""
 
 import contextlib
+import functools
 import warnings
 
 from semiopen.formats.errors import KeyStoreError, SemiOpenWarning
 from semiopen.formats.files import StrPath, user_path
-from semiopen.vendor_sdk.home.home import Home
+from semiopen.vendor_sdk.home.home import Home, root_in
 from semiopen.vendor_sdk.keys.records import Role, StoreContents
 from semiopen.vendor_sdk.keys.vault import Vault, read_passphrase
 
@@ -40,7 +41,9 @@ def _ledger_as_a_secret(home: Home) -> dict[str, bytes]:
     return {_LEDGER: take_snapshot(ledger)} if ledger else {}
 
 
-def restore_backup(home: Home, path: StrPath, passphrase_file: StrPath | None) -> int:
+def restore_backup(
+    home: Home, path: StrPath, passphrase_file: StrPath | None, keys_only: bool = False
+) -> int:
     from semiopen.vendor_sdk.ledger.snapshots import restoring
 
     backup = Vault(user_path(path), passphrase_file or home.keyring.passphrase_file, is_backup=True)
@@ -48,12 +51,15 @@ def restore_backup(home: Home, path: StrPath, passphrase_file: StrPath | None) -
     secrets = dict(whole.secrets)
     home.keyring.read()  # Asks for any passphrase now, not while the ledger is locked.
     _refuse_other_role(home, whole)
-    snapshot = secrets.pop(_LEDGER, None)
-    with restoring(home.ledger, snapshot) if snapshot else contextlib.nullcontext(0) as opened:
+    snapshot = secrets.pop(_LEDGER, b"")
+    merging: contextlib.AbstractContextManager[int] = contextlib.nullcontext(0)
+    if has_ledger := snapshot and not keys_only:
+        merging = restoring(home.ledger, snapshot, functools.partial(root_in, whole.catalog))
+    with merging as opened:
         added = home.keyring.restore(
             StoreContents(catalog=whole.catalog, secrets=secrets), backup.passphrase
         )
-    if snapshot:
+    if has_ledger:
         home.note_roles()
     notes = []
     if opened:

@@ -8,6 +8,7 @@ from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.home import home_folder
 from semiopen.formats.signing import PublicKey
 from semiopen.vendor_sdk.keys.keyring import Keyring
+from semiopen.vendor_sdk.keys.records import Catalog, Role
 
 if TYPE_CHECKING:
     from semiopen.vendor_sdk.ledger.ledger import Ledger
@@ -33,24 +34,40 @@ class Home:
         # SQLAlchemy is slow to import, and every local load starts a child that needs only keys.
         from semiopen.vendor_sdk.ledger.ledger import Ledger
 
-        return Ledger(self.folder, self.ledger_url, self.find_root)
+        return self._with_roles(Ledger(self.folder, self.ledger_url, self.find_root))
 
     def find_ledger(self) -> "Ledger | None":
         """The ledger, unless its file would have to be created."""
         from semiopen.vendor_sdk.ledger.ledger import Ledger
 
-        return Ledger.find(self.folder, self.ledger_url, self.find_root)
+        found = Ledger.find(self.folder, self.ledger_url, self.find_root)
+        return found and self._with_roles(found)
 
     def find_root(self, fingerprint: str) -> PublicKey | None:
-        record = self.keyring.catalog().roots.get(fingerprint)
-        return None if record is None else PublicKey(record.public_key)
+        return root_in(self.keyring.catalog(), fingerprint)
 
     def note_roles(self) -> None:
         """Record what this home is in the ledger too, which may outlive the key store."""
-        roles = self.keyring.roles()
-        with self.ledger.reading() as books:
-            new = {root: role for root, role in roles.items() if role not in books.roles(root)}
-        if new:
-            with self.ledger.transaction() as books:
-                for root, role in new.items():
-                    books.note_role(root, role)
+        _note(self.ledger, self.keyring.roles())
+
+    def _with_roles(self, ledger: "Ledger") -> "Ledger":
+        """Release 0.1 noted none. Only a builder has a signer, so no passphrase is needed."""
+        if ledger.was_migrated:
+            catalog = self.keyring.catalog()
+            as_broker = dict.fromkeys(catalog.roots, Role.BROKER)
+            _note(ledger, {catalog.signer: Role.BUILDER} if catalog.signer else as_broker)
+        return ledger
+
+
+def root_in(catalog: Catalog, fingerprint: str) -> PublicKey | None:
+    record = catalog.roots.get(fingerprint)
+    return None if record is None else PublicKey(record.public_key)
+
+
+def _note(ledger: "Ledger", roles: dict[str, Role]) -> None:
+    with ledger.reading() as books:
+        new = {root: role for root, role in roles.items() if role not in books.roles(root)}
+    if new:
+        with ledger.transaction() as books:
+            for root, role in new.items():
+                books.note_role(root, role)

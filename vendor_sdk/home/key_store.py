@@ -109,11 +109,18 @@ class KeyStore:
 
         write_backup(self._home, path, backup_passphrase_file, keys_only)
 
-    def restore(self, path: StrPath, *, backup_passphrase_file: StrPath | None = None) -> int:
+    def restore(
+        self,
+        path: StrPath,
+        *,
+        backup_passphrase_file: StrPath | None = None,
+        keys_only: bool = False,
+    ) -> int:
         """Merge the backup at `path` into this home, and return how many keys were new.
 
         `backup_passphrase_file` holds the backup's passphrase, if that is not the key store's.
+        With `keys_only`, the backup's ledger is left out.
         """
         from semiopen.vendor_sdk.home.backups import restore_backup
 
-        return restore_backup(self._home, path, backup_passphrase_file)
+        return restore_backup(self._home, path, backup_passphrase_file, keys_only)

@@ -2,8 +2,9 @@
 
 import datetime
 import time
+import warnings
 
-from semiopen.formats.errors import LicenseError
+from semiopen.formats.errors import LicenseError, SemiOpenWarning
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.home.naming import licenses_named
 from semiopen.vendor_sdk.ledger.records import LicenseUsage
@@ -22,9 +23,15 @@ def usage_of(
         raise LicenseError(f"The period from {start} to {end} is empty.", "Give the start first.")
     with home.ledger.reading() as books:
         found = books.usage(time.time(), first, beyond)
-        if name is None:
-            return found
-        named = {state.terms.license_id for state in licenses_named(books, name)}
+        states = books.licenses() if name is None else licenses_named(books, name)
+    if unchecked := [state.terms.license_id for state in states if state.signed_by is None]:
+        warnings.warn(
+            f"Licences that no root of this home has signed: {len(unchecked)}, such as "
+            f"{unchecked[0]}. Their names and terms are unchecked.",
+            SemiOpenWarning,
+            stacklevel=3,
+        )
+    named = {state.terms.license_id for state in states}
     return [usage for usage in found if usage.license_id in named]
 
 

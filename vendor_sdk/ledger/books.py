@@ -58,8 +58,10 @@ class Books:
         return self.database.execute(sql.select(licenses).limit(1)).first() is not None
 
     def check_whole(self) -> None:
-        """Raises if any licence's entry, terms or totals are damaged."""
+        """Raises if any part of a licence is damaged, so that a restore could not read it."""
         self.usage(now=0)
+        for account in self.accounts():
+            account.exported()
 
     def roles(self, root: str) -> set[str]:
         """What the homes that have used this ledger are for this root."""

@@ -14,6 +14,7 @@ from semiopen.vendor_sdk.ledger.records import LicenseState
 from semiopen.vendor_sdk.ledger.schema import licenses, offline_nonces, revisions
 from semiopen.vendor_sdk.ledger.states import (
     STATES,
+    DamageError,
     FindRoot,
     checked_row,
     checksum,
@@ -49,10 +50,13 @@ class Entry:
 
     def revisions(self) -> list[tuple[Envelope, Terms]]:
         query = self._select(revisions).order_by(revisions.c.revision, revisions.c.issued_at)
-        return [
-            read_revision(self.license_id, row.sha256, row.envelope, self._find_root)[:2]
+        found = [
+            read_revision(self.license_id, row.sha256, row.signed_terms, self._find_root)[:2]
             for row in self._database.execute(query).all()
         ]
+        if len({envelope.signatures[0].keyid for envelope, _ in found}) > 1:
+            raise DamageError(f"the revisions of licence {self.license_id} have different signers")
+        return found
 
     def add_revision(self, terms: Terms, envelope: Envelope) -> None:
         """The caller has made the signature, or checked it."""
@@ -65,7 +69,7 @@ class Entry:
             sha256=terms_sha256(envelope),
             revision=terms.revision,
             issued_at=terms.issued_at,
-            envelope=envelope.to_bytes(),
+            signed_terms=envelope.to_bytes(),
         )
         latest_first = self._select(revisions).order_by(
             revisions.c.issued_at.desc(), revisions.c.revision.desc(), revisions.c.sha256

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import sqlalchemy as sql
+from pydantic import ValidationError
 
 from semiopen.formats.errors import LicenseError, NewerFormatError
 from semiopen.vendor_sdk.ledger.accounts import Account
@@ -19,6 +20,7 @@ from semiopen.vendor_sdk.ledger.databases.interface import Scope
 from semiopen.vendor_sdk.ledger.records import AttackResult
 from semiopen.vendor_sdk.ledger.schema import SCHEMA_VERSION, about, alembic_version, metadata
 from semiopen.vendor_sdk.ledger.states import DamageError, FindRoot
+from semiopen.vendor_sdk.ledger.whereabouts import refuse_if_elsewhere, remember
 
 _HEALTH_SECONDS = 0.25  # Anyone may ask for a check, so a write is not repeated sooner than this.
 
@@ -41,21 +43,30 @@ class Ledger:
         self.where = self.database.where
         self._find_root, self._may_be_closed = find_root, may_be_closed
         self._written_at = -math.inf
+        if url is None and is_absent(home, url) and not may_be_closed:
+            refuse_if_elsewhere(home)
         with self._explained():
             self.database.create_if_new(_create)
         with self._connection(Scope.READING) as database:
-            is_old = self._version(database) < SCHEMA_VERSION
-            if not is_old:
-                self._admit(database)
-        if is_old:
+            self.was_migrated = self._version(database) < SCHEMA_VERSION
+        if self.was_migrated:
             self._upgrade()
+        with self.reading() as books:
+            if url is None and not (may_be_closed or books.has_licenses()):
+                refuse_if_elsewhere(home)
+        if url is not None and not may_be_closed:
+            remember(home, url, self.where)
 
     @classmethod
     def find(
         cls, home: Path, url: str | None = None, find_root: FindRoot = lambda _: None
     ) -> Self | None:
         """Open a ledger, but create no file for one."""
-        return None if is_absent(home, url) else cls(home, url, find_root)
+        if not is_absent(home, url):
+            return cls(home, url, find_root)
+        if url is None:
+            refuse_if_elsewhere(home)
+        return None
 
     @property
     def id(self) -> str:
@@ -107,8 +118,9 @@ class Ledger:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except DamageError as error:
-            message = f"The ledger {self.where} is damaged: {error}."
+        except (DamageError, ValidationError) as error:
+            fault = error if isinstance(error, DamageError) else f"{error.title} is malformed"
+            message = f"The ledger {self.where} is damaged: {fault}."
             raise LicenseError(message, self.database.remedy) from None
         except sql.exc.SQLAlchemyError as error:
             cause = getattr(error, "orig", None) or error
@@ -151,7 +163,6 @@ class Ledger:
         with self._connection(Scope.WHOLE) as database:
             if (version := self._version(database)) < SCHEMA_VERSION:
                 upgrade(database, version)
-            self._admit(database)
 
 
 def _create(database: sql.Connection) -> None:

@@ -73,7 +73,7 @@ revisions = Table(
     _license_id(),
     Column("revision", _Number, nullable=False),  # A restored home may use a number again.
     Column("issued_at", _Number, nullable=False),
-    Column("envelope", LargeBinary, nullable=False),
+    Column("signed_terms", LargeBinary, nullable=False),
     sql.Index("revisions_by_age", "license_id", "issued_at", "revision"),
 )
 offline_nonces = Table(

@@ -20,6 +20,7 @@ from semiopen.vendor_sdk.ledger.books import Books
 from semiopen.vendor_sdk.ledger.copying import CONTENTS, copy_identity, copy_missing_rows
 from semiopen.vendor_sdk.ledger.databases.sqlite import SqliteFile, ledger_path
 from semiopen.vendor_sdk.ledger.ledger import Ledger
+from semiopen.vendor_sdk.ledger.states import FindRoot
 from semiopen.vendor_sdk.ledger.usage_records import EnclaveUsage
 
 _PIECE_BYTES = 1 << 20
@@ -54,18 +55,22 @@ def take_snapshot(ledger: Ledger) -> bytes:
 
 
 @contextmanager
-def restoring(ledger: Ledger, snapshot: bytes) -> Iterator[int]:
-    """Merge a snapshot in, unless the block raises. Gives the number of licences that are new."""
+def restoring(ledger: Ledger, snapshot: bytes, find_root: FindRoot) -> Iterator[int]:
+    """Merge a snapshot in, unless the block raises. Gives the number of licences that are new.
+
+    `find_root` knows the backup's own roots.
+    """
     with tempfile.TemporaryDirectory(prefix="semiopen-restore-") as name:
         try:
             write_private(ledger_path(Path(name)), zlib.decompress(snapshot))
-            copy = Ledger(Path(name))  # As any ledger is opened, so that it is migrated.
+            copy = Ledger(Path(name), None, find_root)  # This migrates it.
             with copy.reading() as theirs:
                 theirs.check_whole()
         except (zlib.error, LicenseError) as error:
             reason = getattr(error, "message", error)
             raise KeyStoreError(
-                f"The backup's ledger is damaged. {reason}", "Restore an earlier backup."
+                f"The backup's ledger is damaged. {reason}",
+                "Restore an earlier backup, or only the keys of this one with --keys-only.",
             ) from None
         with copy.reading() as theirs, ledger.transaction() as ours:
             yield _merge(ours, theirs)

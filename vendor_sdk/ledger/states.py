@@ -16,7 +16,7 @@ from semiopen.vendor_sdk.ledger.schema import licenses, revisions
 FindRoot = Callable[[str], PublicKey | None]
 """The home's root with some fingerprint. The ledger cannot vouch for a key itself."""
 
-STATES = sql.select(licenses, revisions.c.envelope).outerjoin(
+STATES = sql.select(licenses, revisions.c.signed_terms).outerjoin(
     revisions, revisions.c.sha256 == licenses.c.terms_sha256
 )
 
@@ -53,7 +53,9 @@ def read_state(row: sql.Row[Any], find_root: FindRoot) -> LicenseState | None:
     checked_row(row)
     if row.terms_sha256 is None:
         return None
-    _, terms, signed_by = read_revision(row.license_id, row.terms_sha256, row.envelope, find_root)
+    _, terms, signed_by = read_revision(
+        row.license_id, row.terms_sha256, row.signed_terms, find_root
+    )
     return LicenseState(terms, row.spent, row.revoked_at, row.moved_at, row.moved_to, signed_by)
 
 

@@ -10,6 +10,9 @@ from semiopen.cli import options, transfer
 from semiopen.cli.output import day, json_option, note, print_facts, print_json, print_table
 from semiopen.formats.files import write_public
 
+_keys_only = click.option(
+    "--keys-only", is_flag=True, help="Leave out the ledger, as when it is damaged."
+)
 _backup_passphrase_file = click.option(
     "--backup-passphrase-file",
     metavar="FILE",
@@ -183,7 +186,7 @@ def unprotect(passphrase_file: str | None, as_json: bool) -> None:
 
 @keys.command()
 @click.argument("file")
-@click.option("--keys-only", is_flag=True, help="Leave out the ledger, as when it is damaged.")
+@_keys_only
 @options.passphrase_file
 @_backup_passphrase_file
 @options.ledger
@@ -207,12 +210,14 @@ def backup(
 
 @keys.command()
 @click.argument("file")
+@_keys_only
 @options.passphrase_file
 @_backup_passphrase_file
 @options.ledger
 @json_option
 def restore(
     file: str,
+    keys_only: bool,
     passphrase_file: str | None,
     backup_passphrase_file: str | None,
     ledger: str | None,
@@ -220,5 +225,5 @@ def restore(
 ) -> None:
     """Merge a backup FILE into the key store and the ledger. No key is dropped or replaced."""
     store = semiopen.KeyStore(passphrase_file=passphrase_file, ledger=ledger)
-    added = store.restore(file, backup_passphrase_file=backup_passphrase_file)
+    added = store.restore(file, backup_passphrase_file=backup_passphrase_file, keys_only=keys_only)
     _report(as_json, {"keys_added": added}, f"Keys added: {added}")

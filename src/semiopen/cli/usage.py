@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import re
 from typing import TYPE_CHECKING
 
 import click
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from semiopen import LicenseUsage
 
 _UNLIMITED = "unlimited"
+# The words that an English spreadsheet finds in a number, a truth value, a time or a date.
+_WORD_OF_A_VALUE = re.compile(
+    "e|t|true|false|[ap]m?|jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
+    "|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
+)
 
 
 @click.command()
@@ -78,5 +84,5 @@ def _cell(value: str | int | None) -> str | int:
 
 
 def _stays_text(text: str) -> bool:
-    """Numbers and dates are taken to hold no letter but the `e` of an exponent."""
-    return text[0].isalnum() and any(each.isalpha() and each not in "eE" for each in text)
+    words = re.findall(r"[^\W\d_]+", text.lower())
+    return text[0].isalnum() and not all(map(_WORD_OF_A_VALUE.fullmatch, words))

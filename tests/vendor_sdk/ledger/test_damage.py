@@ -11,8 +11,9 @@ import pytest
 import semiopen
 from semiopen import KeyStore, LicenseError, Licensing
 from semiopen.formats.licensing.key_release import Inquiry
-from semiopen.formats.licensing.license import read_license
+from semiopen.formats.licensing.license import read_license, terms_sha256
 from semiopen.formats.signing import SigningKey
+from semiopen.vendor_sdk.ledger import snapshots
 from support.killing import killed_at
 from support.metered import Metered, counts
 from support.requests import Asker
@@ -150,3 +151,62 @@ def test_a_kill_while_a_ledger_is_made_leaves_none_or_a_whole_one(tmp_path):
         assert Licensing(tmp_path / str(step)).licenses() == []
         step += 1
     assert step > 3
+
+
+def change(path, statement):
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute(statement)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "UPDATE revisions SET signed_terms = substr(signed_terms, 2) WHERE revision = 1",
+        "UPDATE enclaves SET leases = -1",
+        "UPDATE enclaves SET used = used + 1048576",
+        "UPDATE offline_nonces SET nonce = 'x'",
+    ],
+)
+def test_no_backup_is_made_that_could_not_be_restored(site, path, statement):
+    license_id, file = site.issue(nonces=1)
+    site.builder.renew(license_id, add_tokens=1)
+    site.transfer()
+    Metered(site, file).renew()
+    change(path, statement)
+    with pytest.raises(LicenseError, match="is damaged"):
+        KeyStore(site.broker_home).backup(site.folder / "backup")
+
+
+def test_a_revision_that_someone_has_slipped_in_reaches_no_backup(site, path):
+    _, file = site.issue()
+    terms = read_license(file).terms.model_copy(update={"issued_at": 2**31, "revision": 2})
+    envelope = SigningKey.generate().sign(terms)
+    change(
+        path,
+        f"INSERT INTO revisions VALUES ('{terms_sha256(envelope)}', '{terms.license_id}', 2, "
+        f"{terms.issued_at}, x'{envelope.to_bytes().hex()}')",
+    )
+    with pytest.raises(LicenseError, match="have different signers"):
+        KeyStore(site.broker_home).backup(site.folder / "backup")
+
+
+def test_a_bill_warns_of_reports_that_do_not_add_up_and_of_unchecked_terms(site, path):
+    enclave = Metered(site, site.issue()[1])
+    enclave.renew()
+    enclave.stop(use=600)
+    change(path, "UPDATE reports SET used = 601")
+    with pytest.warns(semiopen.SemiOpenWarning, match=r"600 tokens in all.*add up to 601"):
+        site.ledger.usage(start="2020-01-01")
+    (site.broker_home / "keys").rename(site.folder / "aside")
+    with pytest.warns(semiopen.SemiOpenWarning, match="no root of this home has signed: 1"):
+        site.ledger.usage()
+
+
+def test_the_keys_of_a_backup_can_be_had_without_its_ledger(site, monkeypatch):
+    site.issue()
+    monkeypatch.setattr(snapshots, "take_snapshot", lambda _: b"damaged")
+    KeyStore(site.broker_home).backup(site.folder / "backup")
+    fresh = KeyStore(site.folder / "fresh")
+    with pytest.raises(semiopen.KeyStoreError, match="--keys-only"):
+        fresh.restore(site.folder / "backup")
+    assert fresh.restore(site.folder / "backup", keys_only=True) == 2

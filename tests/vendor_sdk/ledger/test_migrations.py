@@ -49,7 +49,7 @@ def test_a_migrated_ledger_has_the_schema_of_a_new_one_and_every_row_that_it_had
         queries.append(f"SELECT {', '.join(columns)} FROM {table} ORDER BY rowid")
     before = [sql(home, query) for query in queries]
     assert_is_current(Ledger(home))
-    assert [sql(home, query) for query in queries] == before
+    assert [sql(home, query.replace("envelope", "signed_terms")) for query in queries] == before
     acme, _ = semiopen.Licensing(home).usage(start="2020-01-01")
     assert (acme.used_tokens, acme.leased_tokens, acme.lost_tokens) == (10, 0, 0)
 
@@ -69,3 +69,24 @@ def test_a_migration_that_fails_at_its_end_changes_nothing(home, monkeypatch):
             Ledger(home)
     assert (sql(home, "SELECT * FROM sqlite_master"), sql(home, "SELECT * FROM grants")) == before
     assert_is_current(Ledger(home))
+
+
+def test_a_released_broker_that_is_still_running_can_change_no_licence(home):
+    """It reads a licence's state with this query before each write."""
+    released = (
+        "SELECT licenses.*, revisions.envelope FROM licenses JOIN revisions USING (license_id)"
+    )
+    assert sql(home, released)
+    Ledger(home)
+    with pytest.raises(sqlite3.OperationalError, match="no such column"):
+        sql(home, released)
+
+
+def test_a_migrated_ledger_knows_its_homes_role(home, tmp_path):
+    broker = tmp_path / "broker"
+    semiopen.Licensing(broker).import_keys(TESTS / "vectors/release-0.1/export.json")
+    shutil.copy(home / "ledger.sqlite3", broker)
+    semiopen.list_packages(broker)
+    shutil.rmtree(broker / "keys")
+    with pytest.raises(semiopen.KeyStoreError, match="This home is a broker"):
+        semiopen.KeyStore(broker).restore(home / "keys/keystore.json")

@@ -177,3 +177,21 @@ def test_a_wrong_url_is_explained_without_its_password(url, cause):
     error = cli("license", "list", "--ledger", url.format(port=free_port()), check=False).stderr
     assert cause in error
     assert "hunter2" not in error
+
+
+@pytest.mark.parametrize("has_empty_file", [False, True])
+def test_a_job_that_lacks_the_url_neither_backs_up_nor_bills_nothing(
+    site, postgres, tmp_path, has_empty_file
+):
+    if not has_empty_file:
+        (site.broker_home / "ledger.sqlite3").unlink()
+    site.ledger = Licensing(site.broker_home, ledger=postgres.new_database())
+    site.issue()
+    for work in (
+        lambda: KeyStore(site.broker_home).backup(tmp_path / "backup"),
+        lambda: Licensing(site.broker_home).usage(),
+    ):
+        with pytest.raises(LicenseError, match="has been using the ledger at postgresql://127"):
+            work()
+    assert Licensing(site.broker_home, ledger="home").usage() == []
+    assert Licensing(site.broker_home).usage() == []

@@ -169,6 +169,7 @@ def test_a_seal_that_one_broker_has_retired_is_refused_by_the_others(either):
 
 def test_the_command_gives_json_and_a_sheet_in_which_names_stay_text(site):
     risky = ["=1+2", "+1", "-1", "@SUM(A1)", " =1", "007", "1e5", "2030-01-02", "\uff1d1", "'x"]
+    risky += ["TRUE", "May 2030", "3 PM"]
     plain = ['Zoë, "GmbH"; =1', "3M"]
     for name in [*risky, *plain]:
         _, path = site.issue(customer=name, tokens=1000 if name == "007" else "unlimited")

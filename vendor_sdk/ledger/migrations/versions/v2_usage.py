@@ -27,6 +27,9 @@ def upgrade() -> None:
     _estimate_use()
     with op.batch_alter_table("grants", recreate="always") as grants:
         grants.drop_column("answer")
+    # A broker of release 0.1 that is still running reads this column before each of its writes,
+    # and the version only at its start. It must fail, or it would leave the checksums wrong.
+    op.alter_column("revisions", "envelope", new_column_name="signed_terms")
     if not sql.inspect(op.get_bind()).has_table("attack_results"):
         _add_attack_results()
 
