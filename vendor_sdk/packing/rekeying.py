@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from semiopen.runtime.packages.staging import check_new_output, copy_signed, sta
 from semiopen.runtime.packages.verification import open_vendors_package
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
+from semiopen.vendor_sdk.keys.keyring import Keyring
+from semiopen.vendor_sdk.keys.mark_records import MarkRecord
+from semiopen.vendor_sdk.keys.records import Catalog, StoreContents
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,8 @@ def rekey(
 ) -> RekeyResult:
     """Copy a package under a new content key. Its id stays, and so do fine-tunes and adapters.
 
-    This needs the package's key, but not its source. The old seal works until it is retired.
+    This needs the package's key, but not its source. The old seal works until it is retired. A
+    marked copy keeps its mark.
 
     Args:
         package: This is the folder of a package whose key this home holds.
@@ -52,28 +57,52 @@ def rekey(
         progress: This is called with a step's description, the units done and the units in all.
     """
     signed = open_vendors_package(package, "rekey")
-    source = signed.folder.resolve()
-    folder = user_path(output or source.with_name(f"{source.name}-rekeyed")).resolve()
-    check_new_output(folder, source, [source / name for name in signed.digests])
+    folder, old_seal_id = copy_folder(signed, output, "rekeyed"), signed.manifest.seal_id
     keyring = Home(passphrase_file=passphrase_file).keyring
+    mark = keyring.catalog().marks.get(old_seal_id)
+    manifest = copy_under_new_seal(signed, folder, keyring, progress, {}, mark)
+    return RekeyResult(folder, manifest, old_seal_id)
+
+
+def copy_folder(package: SignedPackage, output: StrPath | None, suffix: str) -> Path:
+    """Where a copy goes, which must be vacant and have room."""
+    source = package.folder.resolve()
+    folder = user_path(output or source.with_name(f"{source.name}-{suffix}")).resolve()
+    check_new_output(folder, source, [source / name for name in package.digests])
+    return folder
+
+
+def copy_under_new_seal(
+    signed: SignedPackage,
+    folder: Path,
+    keyring: Keyring,
+    progress: Progress,
+    edits: Mapping[str, Callable[[Path], str]],
+    mark: MarkRecord | None,
+) -> Manifest:
+    """Each of `edits` writes the file of its name to a given path, and returns its SHA-256."""
+    source, digests = signed.folder.resolve(), dict(signed.digests)
     record, key, root = keyring.keys_of(signed)
     old = Seal(record.package_id, record.seal_id, signed.manifest.shard_header_sha256, key)
     try:
         with staged(folder, overwrite=False) as staging:
-            copied = [name for name in signed.digests if name not in (SHARD_FILE, MANIFEST_FILE)]
+            copied = sorted({*digests, *edits} - {SHARD_FILE, MANIFEST_FILE})
             for done, name in enumerate(copied):
                 progress("Copying the open files", done, len(copied))
-                copy_signed(signed, name, staging, SIGN_AGAIN)
+                if name in edits:
+                    digests[name] = edits[name](staging / name)
+                else:
+                    copy_signed(signed, name, staging, SIGN_AGAIN)
             progress("Sealing under the new key", 0, 1)
             shard = staging / SHARD_FILE
             new = seal_again(source / SHARD_FILE, old, signed.digests[SHARD_FILE], shard)
             manifest = _manifest_under(new, signed)
             (staging / MANIFEST_FILE).write_bytes(manifest)
-            digests = signed.digests | {
-                name: sha256_file(staging / name) for name in (SHARD_FILE, MANIFEST_FILE)
-            }
+            digests |= {name: sha256_file(staging / name) for name in (SHARD_FILE, MANIFEST_FILE)}
             authenticate(shard, new, digests[SHARD_FILE])
             (staging / SIGNATURE_FILE).write_bytes(sign_files(digests, record.name, root))
+            if mark:  # Before its seal, which must never pass for an unmarked one.
+                keyring.merge(StoreContents(catalog=Catalog(marks={new.seal_id: mark})))
             changes = {
                 "seal_id": new.seal_id,
                 "manifest_sha256": digests[MANIFEST_FILE],
@@ -84,16 +113,17 @@ def rekey(
             keyring.add_seal(record.model_copy(update=changes), new.key)
     except OSError as error:
         raise SemiOpenError(
-            f"Rekeying stopped at {error.filename or folder}: {error.strerror or error}.",
+            f"{'Marking' if edits else 'Rekeying'} stopped at {error.filename or folder}: "
+            f"{error.strerror or error}.",
             "The old package is as it was.",
         ) from error
-    return RekeyResult(folder, Manifest.parse(manifest, MANIFEST_FILE), old.seal_id)
+    return Manifest.parse(manifest, MANIFEST_FILE)
 
 
 def _manifest_under(seal: Seal, package: SignedPackage) -> bytes:
     """Edited as JSON, so that fields from a later release are kept."""
     data = read_capped(package.folder / MANIFEST_FILE, MAX_METADATA_BYTES)
     if hashlib.sha256(data).hexdigest() != package.manifest_sha256:
-        raise IntegrityError(f"In {package.folder}: {MANIFEST_FILE} changed during the rekey.")
+        raise IntegrityError(f"In {package.folder}: {MANIFEST_FILE} changed as it was read.")
     fields = json.loads(data) | {"seal_id": seal.seal_id, "shard_header_sha256": seal.header_sha256}
     return json.dumps(fields, indent=2, ensure_ascii=False).encode() + b"\n"

@@ -119,6 +119,15 @@ def note_merged(folder: Path, base_name: str) -> None:
         _write(folder, _read(folder).replace(base_name, Path(base_name).name))
 
 
+def note_marked(folder: Path) -> None:
+    """It names nobody, since a card is passed around and anyone can edit it."""
+    note = (
+        "**This copy is marked.** Its open weights carry a faint pattern, by which the vendor can "
+        "tell which customer's copy they came from. Fine-tuned and quantised models keep it."
+    )
+    _add_note(folder, note, {})
+
+
 def _add_note(folder: Path, note: str, replaced: Mapping[str, str]) -> None:
     """End the card's introduction with `note`, and give those keys of its metadata new values."""
     text = _read(folder)

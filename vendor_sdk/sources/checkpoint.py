@@ -169,6 +169,13 @@ def holds_a_model(location: Location) -> bool:
     return not location.names.isdisjoint([*_ENTRY_FILES, PARAMS_FILE])
 
 
+def look_for_weights(location: Location) -> None:
+    """Ask a hub that lists no files for those of the usual names."""
+    location.look_for(_meta_parts(_MAX_META_PARTS))
+    for entry in location.look_for(_ENTRY_FILES)[:1]:
+        location.look_for(_weight_files(location, entry))
+
+
 def find_model(
     source: StrPath, hub: Hub, trust_remote_code: bool = False
 ) -> AbstractContextManager[SourceModel]:
