@@ -1,5 +1,6 @@
 """What the key store holds of each marked copy."""
 
+import unicodedata
 from typing import Annotated
 
 from pydantic import Field, StringConstraints
@@ -19,5 +20,8 @@ class MarkRecord(Record):
     spacing: Annotated[int, Field(ge=1, le=256)]  # One weight in this many carries the mark.
     created: Count
 
-    def is_for(self, customer: str) -> bool:
-        return self.customer.strip().casefold() == customer.strip().casefold()
+
+def same_customer(one: str, other: str) -> bool:
+    """Whatever their case, their spacing and the way in which their accents are encoded."""
+    first, second = (unicodedata.normalize("NFKD", name).casefold() for name in (one, other))
+    return first.split() == second.split()

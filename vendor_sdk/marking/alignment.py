@@ -112,7 +112,7 @@ class Reference:
         )
 
     def _turn(self, theirs: Sequence[Matrix]) -> Tensor | None:
-        """What undoes a reordering or rotation of the residual stream, as the embedding shows it."""
+        """What undoes a reordering or rotation of the residual stream, as the embedding shows."""
         if self._embedding is None or self._embedding.shape[1] != self.width:
             return None
         tokens = self._embedding.shape[0]

@@ -30,7 +30,7 @@ from semiopen.runtime.packages.verification import open_vendors_package
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.keys.keyring import Keyring
-from semiopen.vendor_sdk.keys.mark_records import SECRET_PREFIX, MarkRecord
+from semiopen.vendor_sdk.keys.mark_records import SECRET_PREFIX, MarkRecord, same_customer
 from semiopen.vendor_sdk.keys.records import StoreContents
 from semiopen.vendor_sdk.marking.pattern import FLOATS, SCHEME, OpenLayers, Pattern, moved
 from semiopen.vendor_sdk.packing.rekeying import copy_folder, copy_under_new_seal
@@ -110,7 +110,7 @@ def unmarked_weights(keyring: Keyring, package: SignedPackage, command: str) -> 
         raise SemiOpenError(
             f"{package.folder} is {record.customer}'s marked copy, and {command} needs the "
             "unmarked package.",
-            "Give the folder that `semiopen pack` wrote. If it is lost, pack the same source again.",
+            "Give the folder that `semiopen pack` wrote. If it is lost, pack its source again.",
         )
     return seal.source_sha256
 
@@ -150,7 +150,7 @@ def _record_for(keyring: Keyring, customer: str, source_sha256: str, spacing: in
     """With two patterns, a customer could compare them, so an earlier one is used again."""
     contents, now = keyring.read(), int(time.time())
     for record in contents.catalog.marks.values():
-        if record.source_sha256 == source_sha256 and record.is_for(customer):
+        if record.source_sha256 == source_sha256 and same_customer(record.customer, customer):
             return record.model_copy(update={"created": now})
     if not any(name.startswith(SECRET_PREFIX) for name in contents.secrets):
         new = {SECRET_PREFIX + secrets.token_hex(16): secrets.token_bytes(32)}

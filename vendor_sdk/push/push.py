@@ -30,6 +30,7 @@ from semiopen.runtime.packages.verification import (
 )
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.ledger.notes import note_push
+from semiopen.vendor_sdk.push.marked_copies import copy_warnings
 from semiopen.vendor_sdk.push.remote_repo import NO_SUCH_ROUTE, Remote, RepoState, is_same_file
 from semiopen.vendor_sdk.push.survey import Survey
 from semiopen.vendor_sdk.push.upload import stage, upload
@@ -52,7 +53,7 @@ class PushResult:
         changed: This is false if the branch already held this package.
         files: These are the package's files, all of which the commit holds.
         removed: These files of an earlier package were deleted, since this one lacks them.
-        warnings: These say what the repo's history gives away, or what could not be checked.
+        warnings: These say what the repo gives away, or what could not be checked.
     """
 
     repo_id: str
@@ -199,6 +200,7 @@ class _Push:
         messages = self.survey.check_history(
             tips.values(), self.package.manifest, self.allow_fewer_layers
         )
+        messages += copy_warnings(self.package, self.survey.history, state.private is True)
         if refs is None:
             messages.append("This hub lists no branches or tags, so the others were not checked.")
         for message in messages:

@@ -34,6 +34,7 @@ class Survey:
         self._remote = remote
         self._packages: dict[tuple[str, ...], SignedPackage | None] = {}
         self._digests: dict[str, str] = {}
+        self.history: dict[str, SignedPackage] = {}  # By commit, once that has been checked.
 
     def contents(self, commit: str | None) -> RepoContents:
         if commit is None:
@@ -77,7 +78,8 @@ class Survey:
                 f"The repo's history holds plaintext weights, which may expose the sealed layers: "
                 f"{_some(found[leak].plaintext)} in commit {leak[:12]}. {_NEW_REPO}"
             )
-        earlier = {commit: each.package.manifest for commit, each in found.items() if each.package}
+        self.history = {commit: each.package for commit, each in found.items() if each.package}
+        earlier = {commit: package.manifest for commit, package in self.history.items()}
         if earlier:
             commit, least = min(earlier.items(), key=lambda item: item[1].sealed_layers)
             if least.sealed_layers < manifest.sealed_layers:

@@ -1,0 +1,38 @@
+"""A mark that was ever made must be found for ever, and be made the same again."""
+
+import shutil
+
+import numpy as np
+from safetensors.torch import load_file
+
+import semiopen
+from semiopen.vendor_sdk.keys.mark_records import MarkRecord
+from semiopen.vendor_sdk.marking.pattern import Pattern
+from support.paths import TESTS
+
+SAMPLE = TESTS / "vectors/mark-v1"
+
+
+def test_scheme_1_draws_what_openssl_does():
+    secret = "mark-" + "0" * 32
+    record = MarkRecord(
+        customer="Café", source_sha256="ab" * 32, secret=secret, scheme=1, spacing=32, created=0
+    )
+    pattern = Pattern.of(record, {secret: b"\x07" * 32})
+    # From `openssl dgst`: HMAC-SHA-256 for each key, and then SHAKE-256.
+    offsets, signs = bytes.fromhex("301ed3d77fe3"), bytes.fromhex("02d2a787dd70")
+    places = [32 * run + byte % 32 for run, byte in enumerate(offsets)]
+    assert pattern.carriers("model.layers.1.w", 2, 6 * 32 + 31).tolist() == places
+    assert np.packbits(pattern.rises("model.layers.1.w", 2, 48)).tobytes() == signs
+
+
+def test_the_sample_leak_is_traced_and_its_customer_marked_as_before(tmp_path, monkeypatch):
+    package, store = TESTS / "vectors/release-0.1/package", tmp_path / "home/keys/keystore.json"
+    store.parent.mkdir(parents=True)
+    shutil.copyfile(SAMPLE / "keystore.json", store).chmod(0o600)
+    monkeypatch.setenv("SEMIOPEN_HOME", str(tmp_path / "home"))
+    (match,) = semiopen.trace(SAMPLE / "leak.safetensors", package).matches
+    assert match.customer == "Café Ltd"
+    copy = semiopen.mark(package, tmp_path / "copy", customer="Café Ltd").output
+    ((name, leaked),) = load_file(SAMPLE / "leak.safetensors").items()
+    assert load_file(copy / "model-00001-of-00001.safetensors")[name].equal(leaked)
