@@ -9,30 +9,27 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import semiopen
 
 MODEL, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
-ROWS, LENGTH = 8, 256
+ROWS, LENGTH = 4, 256
 
 
 def fetched(repo):
     return Path(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
 
 
-def is_open_matrix(name, weight):
-    return ".layers." in name and ".layers.0." not in name and weight.ndim == 2
-
-
 class Bench:
-    def __init__(self, folder, data):
-        self.folder, self.data, self.source = folder, data, fetched(MODEL)
+    def __init__(self, folder, data, repo=MODEL):
+        self.folder, self.data, self.source = folder, data, fetched(repo)
         os.environ["SEMIOPEN_HOME"] = str(folder / "home")
         self.tokenizer = AutoTokenizer.from_pretrained(self.source)
+        self.config = AutoConfig.from_pretrained(self.source)
         self.package = folder / "package"
         if not self.package.exists():
-            semiopen.pack(MODEL, self.package, layers=1)
+            semiopen.pack(repo, self.package, layers=1)
 
     def copy(self, number):
         folder = self.folder / f"copy-{number}"
@@ -43,16 +40,16 @@ class Bench:
     def weights(self, package=None):
         """In fp32. The sealed layer is the source's, as if the thief had rebuilt it perfectly."""
         weights = load_file(self.source / "model.safetensors")
-        for path in package.glob("model-*.safetensors") if package else ():
+        for path in package.glob("model*.safetensors") if package else ():
             weights |= load_file(path)
         return {name: weight.float() for name, weight in weights.items()}
 
+    def marked(self, number):
+        return self.weights(self.copy(number))
+
     def model(self, weights, dtype=torch.float32):
-        is_tied = "lm_head.weight" not in weights
-        model = AutoModelForCausalLM.from_pretrained(
-            self.source, dtype=dtype, tie_word_embeddings=True
-        )
-        if not is_tied:
+        model = AutoModelForCausalLM.from_pretrained(self.source, dtype=dtype)
+        if "lm_head.weight" in weights:
             model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
         assert not model.load_state_dict(weights, strict=False).unexpected_keys
         return model
@@ -90,10 +87,9 @@ class Bench:
     def expected(self):
         return self.predictions(self.model(self.weights()))
 
-    def quality(self, model, expected=None):
+    def quality(self, model):
         """Against the unmarked model in fp32."""
-        expected = self.expected if expected is None else expected
-        found = self.predictions(model)
+        expected, found = self.expected, self.predictions(model)
         loss = -found.gather(-1, self.held_out[:, 1:, None]).mean()
         return {
             "kl": (expected.exp() * (expected - found)).sum(-1).mean().item(),

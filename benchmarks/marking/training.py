@@ -28,13 +28,13 @@ def _own(model):
 def merged_lora(bench):
     torch.manual_seed(0)
     settings = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    model = peft.get_peft_model(bench.model(bench.weights(bench.copy(0))), settings)
+    model = peft.get_peft_model(bench.model(bench.marked(0)), settings)
     _train(bench, model, 5e-4)
     return _own(model.merge_and_unload())
 
 
 def full_fine_tune(bench):
-    model = bench.model(bench.weights(bench.copy(0)))
+    model = bench.model(bench.marked(0))
     _train(bench, model, 1e-4)
     return _own(model)
 
@@ -43,7 +43,7 @@ def replica(bench):
     """`sem+ft` from the table: the audit's strongest start, and then training of every weight."""
     victim, found = bench.folder / "victim", {}
     if not victim.exists():
-        bench.save(bench.weights(bench.copy(0)), victim)
+        bench.save(bench.marked(0), victim)
 
     def keep(context, job, label, network, *more, finish=runs._finish):
         found[job.attack] = _own(network.model)  # An audit keeps only its scores.

@@ -2,7 +2,6 @@
 
 import shutil
 
-import numpy as np
 from safetensors.torch import load_file
 
 import semiopen
@@ -16,14 +15,15 @@ SAMPLE = TESTS / "vectors/mark-v1"
 def test_scheme_1_draws_what_openssl_does():
     secret = "mark-" + "0" * 32
     record = MarkRecord(
-        customer="Café", source_sha256="ab" * 32, secret=secret, scheme=1, spacing=32, created=0
+        customer="Café", source_sha256="ab" * 32, secret=secret, scheme=1, spacing=64, created=0
     )
     pattern = Pattern.of(record, {secret: b"\x07" * 32})
-    # From `openssl dgst`: HMAC-SHA-256 for each key, and then SHAKE-256.
-    offsets, signs = bytes.fromhex("301ed3d77fe3"), bytes.fromhex("02d2a787dd70")
-    places = [32 * run + byte % 32 for run, byte in enumerate(offsets)]
-    assert pattern.carriers("model.layers.1.w", 2, 6 * 32 + 31).tolist() == places
-    assert np.packbits(pattern.rises("model.layers.1.w", 2, 48)).tobytes() == signs
+    # From the `openssl` command: HMAC-SHA-256 twice for each key, and then AES-256-CTR.
+    offsets = bytes.fromhex("3482bc4c6ce66f7c62478b72d1ef2f69cc67")
+    signs = bytes.fromhex("55132e3431969ce577bf7b10fb825714c553")
+    places = [64 * run + byte % 64 for run, byte in enumerate(offsets)]
+    assert pattern.carriers("model.layers.1.w", 2, 18 * 64 + 63).tolist() == places
+    assert pattern.steps("model.layers.1.w", 2, 18).tolist() == [n.bit_count() - 4 for n in signs]
 
 
 def test_the_sample_leak_is_traced_and_its_customer_marked_as_before(tmp_path, monkeypatch):

@@ -27,6 +27,12 @@ def mean_of(copies):
     return {name: sum(each[name] for each in copies) / len(copies) for name in copies[0]}
 
 
+def against_the_majority(copies):
+    """The least and the greatest of each weight, less its median: of three, the odd one out."""
+    stacks = ((name, torch.stack([each[name] for each in copies])) for name in copies[0])
+    return {name: s.amin(0) + s.amax(0) - s.median(0).values for name, s in stacks}
+
+
 def pruned(weights, share=0.5):
     """The smallest weights of each matrix become zero."""
 
@@ -129,8 +135,11 @@ def values_rotated(weights, config):
     return weights
 
 
-def write_gguf(path, weights, config, **options):
-    """In F16, with the names and the order of rows that llama.cpp's converter gives."""
+def write_gguf(path, weights, config, tokenizer=None, **options):
+    """In F16, with the names and the order of rows that llama.cpp's converter gives.
+
+    llama.cpp can run it if it has a `tokenizer`, which is what SmolLM's tokenizer.json holds.
+    """
     writer = gguf.GGUFWriter(path, "llama", **options)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -140,7 +149,14 @@ def write_gguf(path, weights, config, **options):
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_tokenizer_model("gpt2")
-    writer.add_token_list([f"t{number}" for number in range(config.vocab_size)])
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    if tokenizer:
+        vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+        writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    else:
+        writer.add_token_list([f"t{number}" for number in range(config.vocab_size)])
     writer.add_token_types([1] * config.vocab_size)
     for name, weight in weights.items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):

@@ -4,7 +4,7 @@ A *line* is a row or column of a matrix that runs along the residual stream, suc
 inputs. Reordering neurons, heads, experts or layers, and fusing or splitting matrices, all move
 whole lines, so each of the vendor's lines is sought among the suspect's.
 
-Nothing here sees a customer's signs, so however much it searches, a false match is no likelier.
+Nothing here sees a customer's steps, so however much it searches, a false match is no likelier.
 """
 
 from collections import Counter

@@ -36,9 +36,9 @@ from semiopen.vendor_sdk.marking.pattern import FLOATS, SCHEME, OpenLayers, Patt
 from semiopen.vendor_sdk.packing.rekeying import copy_folder, copy_under_new_seal
 from semiopen.vendor_sdk.plain_files.card import CARD_FILE, note_marked
 
-_SPACING = 32
+_SPACING = 64
 # A trace's strength comes from the number of carriers, so a very small model has them closer.
-_PARAMETERS_PER_SPACING = 4_000_000
+_PARAMETERS_PER_SPACING = 2_000_000
 _MIN_CARRIERS = 256
 
 
@@ -210,6 +210,5 @@ def _mark_matrix(data: memoryview, spec: TensorSpec, index: int, pattern: Patter
     places = pattern.carriers(spec.name, index, len(weights))
     stored = weights[places]
     values = (stored.astype("u4") << 16).view("f4") if is_bf16 else stored.astype("f4")
-    down, up = moved(values, spec.dtype)
-    values = np.where(pattern.rises(spec.name, index, len(places)), up, down)
+    values = moved(values, pattern.steps(spec.name, index, len(places)), spec.dtype)
     weights[places] = values.view("u4") >> 16 if is_bf16 else values

@@ -1,15 +1,16 @@
-"""Which weights carry a mark, and which way each moves for a customer.
+"""Which weights carry a mark, and how far each moves for a customer.
 
 Old marks must be traceable for ever, so a change to what is drawn here needs a new `SCHEME`.
 """
 
-import hashlib
 import hmac
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from semiopen.formats.documents import parse_json_object
@@ -23,10 +24,8 @@ from semiopen.vendor_sdk.keys.mark_records import MarkRecord
 SCHEME = 1
 FLOATS = ("BF16", "F16", "F32")
 MIN_SIDE = 16
+STEPS_DEVIATION = math.sqrt(2)  # Of a carrier's number of steps.
 
-# A few weights move far, since a smaller step for all would round away in bf16, but for the small
-# weights, which pruning removes.
-_STEP = 1 / 128  # Of a matrix's mean magnitude.
 _LAYER = re.compile(r"((?:[^.]+\.)*?)(\d+)\.")
 
 Floats = NDArray[np.float32]
@@ -34,10 +33,10 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Pattern:
-    """All customers of one model have the same carriers, and each has signs of their own."""
+    """All customers of one model have the same carriers, and each has steps of their own."""
 
     carrier_key: bytes = field(repr=False)
-    sign_key: bytes = field(repr=False)
+    step_key: bytes = field(repr=False)
     spacing: int
 
     @classmethod
@@ -52,41 +51,51 @@ class Pattern:
                 "Run `semiopen keys restore` on a later backup.",
             )
         model = f"semiopen mark {SCHEME}\n{record.source_sha256}\n"
-        carrier_key, sign_key = (
+        carrier_key, step_key = (
             hmac.digest(secret, (model + use).encode(), "sha256")
-            for use in ("carriers", f"signs\n{record.customer}")
+            for use in ("carriers", f"steps\n{record.customer}")
         )
-        return cls(carrier_key, sign_key, record.spacing)
+        return cls(carrier_key, step_key, record.spacing)
 
     def carriers(self, name: str, index: int, size: int) -> NDArray[np.int64]:
         """One place in each run of `spacing` weights, of matrix `index` of a tensor."""
         offsets = _stream(self.carrier_key, name, index, size // self.spacing) % self.spacing
         return np.arange(len(offsets), dtype=np.int64) * self.spacing + offsets
 
-    def rises(self, name: str, index: int, count: int) -> NDArray[np.uint8]:
-        """For each carrier, 1 if it moves up and 0 if it moves down."""
-        return np.unpackbits(_stream(self.sign_key, name, index, -(-count // 8)), count=count)
+    def steps(self, name: str, index: int, count: int) -> NDArray[np.int8]:
+        """How far each carrier moves, from -4 to 4: half the sum of eight fair signs.
+
+        With only two values, three copies would show the original, and a vote for the minority
+        would cancel all three marks. With a bell curve, no copy shows where its middle is.
+        """
+        return np.bitwise_count(_stream(self.step_key, name, index, count)).view(np.int8) - 4
 
 
 def _stream(key: bytes, name: str, index: int, length: int) -> NDArray[np.uint8]:
-    message = key + index.to_bytes(4, "big") + name.encode()
-    return np.frombuffer(hashlib.shake_256(message).digest(length), np.uint8)
+    own = hmac.digest(key, index.to_bytes(4, "big") + name.encode(), "sha256")
+    cipher = Cipher(algorithms.AES(own), modes.CTR(bytes(16))).encryptor()
+    return np.frombuffer(cipher.update(bytes(length)), np.uint8)
 
 
-def moved(values: Floats, dtype: str) -> tuple[Floats, Floats]:
-    """Each carrier of a matrix as it is when it moves down, and when it moves up.
+def step_sizes(values: Floats) -> Floats:
+    """One step of each of a matrix's carriers: bf16's own, or more for a small weight.
 
-    They stay on the coarsest grid that they were on, or their last bits would show the pattern.
-    Zeros stay, so that a sparse matrix is as sparse as it was.
+    So a few weights move far. A smaller move of them all would round away, but in the small ones,
+    which pruning removes. Zeros stay, so that a sparse matrix is as sparse as it was.
     """
-    movable = np.isfinite(values) & (values != 0)
-    step = np.float32(_STEP * np.abs(values[movable]).sum(dtype=np.float64) / max(1, movable.sum()))
+    movable = (values != 0) & (np.abs(values) < 2**15)  # Nor can any overflow in fp16.
+    mean = np.abs(values[movable]).sum(dtype=np.float64) / max(1, movable.sum())
+    sizes = np.maximum(np.ldexp(np.float32(1), np.frexp(values)[1] - 8), np.float32(mean / 256))
+    return np.where(movable, sizes, np.float32(0))
+
+
+def moved(values: Floats, steps: NDArray[np.int8], dtype: str) -> Floats:
+    """They stay on the coarsest grid that they were on, or their last bits would show the mark."""
+    changes = step_sizes(values) * steps
     with np.errstate(over="ignore", invalid="ignore"):
         grids = FLOATS if dtype == "F32" else (dtype,)
         grid = next(g for g in grids if np.array_equal(_rounded(values, g), values, equal_nan=True))
-        down, up = (_rounded(values + change, grid) for change in (-step, step))
-    movable &= np.isfinite(down) & np.isfinite(up)
-    return np.where(movable, down, values), np.where(movable, up, values)
+        return np.where(changes != 0, _rounded(values + changes, grid), values)
 
 
 def _rounded(values: Floats, dtype: str) -> Floats:

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Unpack
 
 import numpy as np
@@ -22,7 +22,14 @@ from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.marking.alignment import Overlay, Reference
 from semiopen.vendor_sdk.marking.marking import unmarked_weights
-from semiopen.vendor_sdk.marking.pattern import FLOATS, MIN_SIDE, OpenLayers, Pattern, moved
+from semiopen.vendor_sdk.marking.pattern import (
+    FLOATS,
+    MIN_SIDE,
+    STEPS_DEVIATION,
+    OpenLayers,
+    Pattern,
+    step_sizes,
+)
 from semiopen.vendor_sdk.sources.leaks import open_leak
 from semiopen.vendor_sdk.sources.location import split_revision
 from semiopen.vendor_sdk.sources.matrices import Matrix, matrices_of
@@ -31,7 +38,7 @@ MAX_FALSE_MATCH = 1e-9
 
 _MATRICES_PER_LAYER = 32  # Of a mixture of experts, which has far more than a trace needs.
 _SAME = 5e-4  # A change of dtype moves a matrix less than this, and training moves it more.
-# No matrix counts for more than one whose noise is ten steps, or a few clean ones, be they
+# No matrix counts for more than one with ten times its mark in noise, or a few clean ones, be they
 # unmarked or an accomplice's, would drown the rest.
 _MOST_TRUST = 0.1
 _PACK_AGAIN = "Pack the same source again, and trace against that."
@@ -100,7 +107,7 @@ def trace(
         progress: This is called with a step's description, the units done and the units in all.
         **hub_options: These are the hub's keywords, such as the suspect's `revision`.
     """
-    signed = open_vendors_package(package, "trace")
+    hub, signed = Hub(**hub_options), open_vendors_package(package, "trace")
     keyring = Home(passphrase_file=passphrase_file).keyring
     source_sha256 = unmarked_weights(keyring, signed, "trace")
     seal, key = keyring.seal(signed.manifest.seal_id)
@@ -112,13 +119,11 @@ def trace(
     seed = hashlib.sha256(b"semiopen trace\n" + key).digest()
     with ExitStack() as files:
         layers, stem = _own_matrices(signed, seed, files)
-        names, theirs = open_leak(suspect, Hub(**hub_options), files, MIN_SIDE)
+        names, theirs = open_leak(suspect, hub, files, MIN_SIDE)
         bases = None
         if base is not None:
             name, revision = split_revision(base)
-            bases = open_leak(name, Hub(**{**hub_options, "revision": revision}), files, MIN_SIDE)[
-                1
-            ]
+            bases = open_leak(name, replace(hub, revision=revision), files, MIN_SIDE)[1]
         progress("Reading the package", 0, 1)
         reference = Reference(list(layers), stem, int.from_bytes(seed[:7]))
         alignment = reference.align(theirs, progress)
@@ -130,7 +135,7 @@ def trace(
                 used.add(layer)
                 kinship.add(overlay, of_base.overlay(matrix) if of_base else None)
                 if dtype in FLOATS:
-                    evidence.add(matrix, dtype, overlay)
+                    evidence.add(matrix, overlay)
     matches, next_z = _verdict({p: evidence.z(p) for p in patterns}, patterns)
     descends = True if matches else kinship.descends()
     customers = len(set(patterns.values()))
@@ -175,10 +180,10 @@ def _own_matrices(
 
 
 class _Evidence:
-    """Each carrier casts a vote x, fixed before any customer's signs s are drawn.
+    """Each carrier casts a vote x, which is fixed before any customer's steps s are drawn.
 
-    For a customer whose copy did not go into the suspect, the signs are fair coins that x does
-    not depend on. So z = sum(x s) / |x| has P(z >= t) <= exp(-t^2 / 2), by Hoeffding's inequality.
+    For a customer whose copy did not go into the suspect, each s is a sum of fair signs on which x
+    does not depend. So z = sum(x s) / (|x| sd(s)) has P(z >= t) <= exp(-t^2 / 2), by Hoeffding.
     """
 
     def __init__(self, patterns: Sequence[Pattern]) -> None:
@@ -187,14 +192,14 @@ class _Evidence:
             self._groups[pattern.carrier_key, pattern.spacing].append(pattern)
         self._sums, self._squares = dict.fromkeys(patterns, 0.0), dict.fromkeys(patterns, 0.0)
 
-    def add(self, matrix: Matrix, dtype: str, overlay: Overlay) -> None:
+    def add(self, matrix: Matrix, overlay: Overlay) -> None:
         for group in self._groups.values():
             places = group[0].carriers(matrix.name, matrix.index, math.prod(matrix.shape))
-            votes = _votes(overlay, np.divmod(places, matrix.shape[1]), dtype)
-            total, square = float(votes.sum()), float(votes @ votes)
+            votes = _votes(overlay, np.divmod(places, matrix.shape[1]))
+            square = float(votes @ votes) * STEPS_DEVIATION**2
             for pattern in group:
-                rises = pattern.rises(matrix.name, matrix.index, len(votes))
-                self._sums[pattern] += 2 * float(votes @ rises.astype(np.float64)) - total
+                steps = pattern.steps(matrix.name, matrix.index, len(votes))
+                self._sums[pattern] += float(votes @ steps.astype(np.float64))
                 self._squares[pattern] += square
 
     def z(self, pattern: Pattern) -> float:
@@ -202,17 +207,18 @@ class _Evidence:
 
 
 def _votes(
-    overlay: Overlay, at: tuple[NDArray[np.int64], NDArray[np.int64]], dtype: str
+    overlay: Overlay, at: tuple[NDArray[np.int64], NDArray[np.int64]]
 ) -> NDArray[np.float64]:
     """Each carrier's difference, weighted by its step and by the noise in its row and column."""
     squares, known = overlay.difference.square(), overlay.known
     rows, columns = ((squares.sum(a) / known.sum(a).clamp(min=1)).double().numpy() for a in (1, 0))
-    down, up = moved(overlay.ours.numpy()[at], dtype)
+    marks = step_sizes(overlay.ours.numpy()[at]).astype(np.float64) * STEPS_DEVIATION
     with np.errstate(all="ignore"):
         noise = np.sqrt(rows[at[0]] * columns[at[1]] / float(squares.sum() / known.sum()))
-        trust = np.minimum((up - down) / 2 / noise, _MOST_TRUST)
-        votes = np.clip(overlay.difference.numpy()[at] / noise, -3, 3) * trust
-    return np.nan_to_num(votes, posinf=0, neginf=0)
+        noise = np.fmax(noise, marks)
+        votes = np.clip(overlay.difference.numpy()[at] / noise, -3, 3)
+        votes *= np.minimum(marks / noise, _MOST_TRUST)
+    return np.where(np.isfinite(votes), votes, 0)
 
 
 def _verdict(
@@ -222,7 +228,7 @@ def _verdict(
     best: dict[str, float] = {}
     for pattern in sorted(scores, key=lambda pattern: -scores[pattern]):
         best.setdefault(names[pattern], scores[pattern])
-    matches = []
+    matches: list[Match] = []
     for customer, z in best.items():
         bound = max(math.exp(math.log(len(scores)) - max(z, 0) ** 2 / 2), 1e-300)
         if not bound < MAX_FALSE_MATCH:

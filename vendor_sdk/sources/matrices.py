@@ -41,7 +41,8 @@ class Matrix:
 def matrices_of(tensors: Mapping[str, TensorSource], min_side: int) -> Iterator[Matrix]:
     """A scale for a whole tensor or for each row is not applied, but one for each block is."""
     for name, tensor in tensors.items():
-        shape, rows = tensor.spec.shape, functools.partial(_plain_rows, tensor)
+        shape = tensor.spec.shape
+        rows: Rows = functools.partial(_plain_rows, tensor)
         if states := [name + end for end in _FOUR_BIT_STATES if name + end in tensors]:
             with _refusing(f"Tensor {name[:100]!r}"):
                 shape, rows = _four_bit(name, tensors, tensors[states[0]])

@@ -47,7 +47,7 @@ def test_a_copy_differs_faintly_in_the_open_matrices_and_has_its_own_seal(vendor
     plain, marked = load_file(package / OPEN), load_file(copy / OPEN)
     assert changed(package, copy) == {name for name in plain if "_proj" in name}
     for name in changed(package, copy):
-        assert 0.004 < (marked[name].float() - plain[name]).norm() / plain[name].norm() < 0.008
+        assert 0.007 < (marked[name].float() - plain[name]).norm() / plain[name].norm() < 0.011
     one, other = semiopen.inspect(package), semiopen.inspect(copy)
     assert (one.package_id == other.package_id, one.seal_id == other.seal_id) == (True, False)
     assert semiopen.verify(copy).ok
@@ -91,7 +91,7 @@ def test_each_layout_is_marked_and_traced(family, dtype, tmp_path):
     assert ([match.customer for match in found.matches], found.layers) == (["Ada"], [1, 2, 3])
 
 
-def test_a_large_model_has_one_carrier_in_32_and_keeps_its_grid_and_zeros(
+def test_a_large_model_has_one_carrier_in_64_and_keeps_its_grid_and_zeros(
     vendor, new_home, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(marking, "_PARAMETERS_PER_SPACING", 1000)
@@ -101,7 +101,7 @@ def test_a_large_model_has_one_carrier_in_32_and_keeps_its_grid_and_zeros(
     copy = semiopen.mark(package, customer="Ada").output
     name = "model.layers.2.mlp.up_proj.weight"
     plain, marked = load_file(package / OPEN)[name], load_file(copy / OPEN)[name]
-    assert (plain != marked).view(-1, 32).sum(1).max() == 1
+    assert (plain != marked).view(-1, 64).sum(1).max() == 1
     assert (marked.dtype, marked.equal(marked.bfloat16().float())) == (torch.float32, True)
     assert (marked == 0).equal(plain == 0)
     assert named(copy, package) == ["Ada"]

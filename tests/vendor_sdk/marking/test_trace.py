@@ -65,6 +65,7 @@ def test_colluders_are_all_named_and_nobody_else(vendor, traced):
     four = ["Ada", "Bo", "Di", "Ed"]
     copies = [vendor.weights(name) for name in four]
     assert names(traced(leaks.mean_of(copies))) == four
+    assert names(traced(leaks.against_the_majority(copies[:3]))) == four[:3]
     # One's clean layers must not drown another's noisy one.
     noisy = {n: w for n, w in leaks.noised(copies[1], 0.05).items() if ".3." in n}
     assert names(traced(copies[0] | noisy)) == ["Ada", "Bo"]
