@@ -89,7 +89,11 @@ def serve_broker(
 
 def _certificate_end(path: StrPath | None) -> float | None:
     """Of the broker's own, which is the first. An expired one after it may be a harmless extra."""
-    return None if path is None else read_certificates(path)[0].not_valid_after_utc.timestamp()
+    try:
+        return None if path is None else read_certificates(path)[0].not_valid_after_utc.timestamp()
+    except SemiOpenError as error:  # OpenSSL has taken the file, and is the less strict.
+        _log.warning("Warning: The end of the TLS certificate cannot be watched. %s", error)
+        return None
 
 
 def _tls_context(certificate: StrPath | None, key: StrPath | None) -> ssl.SSLContext | None:
