@@ -23,6 +23,7 @@ from cryptography.hazmat.primitives.serialization import load_der_private_key
 import semiopen
 from semiopen import KeyStore, KeyStoreError, SemiOpenWarning
 from semiopen.vendor_sdk.keys.hsm import signer, token
+from semiopen.vendor_sdk.marking.marking import mark
 from support.deployment import SIMULATED
 from support.killing import contents, killed_at
 from support.processes import SEMIOPEN, cli, cli_json
@@ -129,6 +130,7 @@ def test_every_command_that_signs(hsm, way, source, tmp_path, monkeypatch):
         card.write("More.\n")
     cli("sign", "package")
     cli("rekey", "package", "-o", "rekeyed")
+    mark("package", "marked", customer="Acme")
     terms = {"customer": "Acme", "expires": "30d", "tokens": "1M", **SIMULATED}
     semiopen.Licensing().issue("package", "issued.json", **terms)
     cli("license", "renew", "Acme", "--add-tokens", "1M", "-o", "renewed.json")
@@ -141,13 +143,16 @@ def test_every_command_that_signs(hsm, way, source, tmp_path, monkeypatch):
     envelopes = [
         *(
             each["dsseEnvelope"]
-            for each in (packed, *map(read, ("package/model.sig", "rekeyed/model.sig")))
+            for each in (
+                packed,
+                *map(read, ("package/model.sig", "rekeyed/model.sig", "marked/model.sig")),
+            )
         ),
         *(read(name)["terms"] for name in ("issued.json", "renewed.json")),
         read("export.json")["accounts"],
         cli_json("keys")["grant_keys"][grant_key]["certificate"],
     ]
-    assert len({each["payload"] for each in envelopes}) == 7
+    assert len({each["payload"] for each in envelopes}) == 8
     for envelope in envelopes:
         assert_signed(envelope, hsm.public_key(), hsm.folder)
 
@@ -169,6 +174,17 @@ def test_an_export_makes_a_broker_that_knows_of_no_hsm(hsm, site, as_builder):
     KeyStore().backup(site.folder / "backup")
     with pytest.raises(KeyStoreError, match="the backup is of a builder"):
         KeyStore(site.broker_home).restore(site.folder / "backup")
+
+
+def test_a_sync_signs_in_the_token_and_tells_the_broker_nothing_of_it(hsm, fleet):
+    root, _ = KeyStore(fleet.builder_home).move(hsm=hsm.uri)
+    broker = fleet.start()
+    _, path = fleet.issue(broker)
+    assert fleet.join(broker).licenses_sent == 1
+    hsm.unplug()
+    assert fleet.asker(broker, path).failed_checks() == []
+    assert KeyStore(broker.folder)._keyring.roles() == {root: "broker"}
+    assert holders_of(b"pkcs11", broker.folder) == []
 
 
 @pytest.mark.parametrize("is_protected", [False, True])
