@@ -156,6 +156,22 @@ def test_a_stop_during_start_up_hands_the_lease_back(site, prelude):
     assert (len(site.ledger.grants(license_id)), counts(site, license_id)) == (1, (0, 0))
 
 
+@pytest.mark.system
+@pytest.mark.parametrize("offer", [(1,), (1, 2)])
+def test_an_older_broker_gives_whole_leases_and_renews_them(site, stock, offer):
+    port = free_port()
+    license_id, path = site.issue(broker=f"http://127.0.0.1:{port}", lease_tokens=20_000)
+    older = f"import semiopen.formats.protocols as p\np.RELEASE_PROTOCOLS = {offer}"
+    site.start(site.broker_home, "broker", "serve", "--port", port, prelude=older).ready()
+    enclave = site.start_enclave(path).ready()
+    model = site.load(enclave=enclave.file)
+    assert generated(model, prompts()) == generated(stock, prompts())
+    assert semiopen.enclave_status(enclave.file).tokens_left == 20_000 - 21
+    with torch.no_grad():
+        model(prompts(1000, 20), logits_to_keep=1)
+    assert (enclave.stop(), counts(site, license_id)) == (0, (20_021, 0))
+
+
 def private_certificate(path):
     key, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, path.stem)])

@@ -4,7 +4,9 @@ import itertools
 import json
 import os
 import signal
+import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from click.testing import CliRunner
@@ -71,6 +73,31 @@ def test_a_restart_keeps_the_token_and_each_stop_hands_back_what_is_left(site, s
     second.process.send_signal(signal.SIGHUP)
     assert second.wait() == 0
     assert site.state(license_id).spent == 42
+
+
+@pytest.mark.filterwarnings("ignore:The enclave's lease")
+def test_the_launcher_fails_over_waits_out_a_restart_and_keeps_a_statement(site, stock):
+    def start_broker():
+        return site.start(site.broker_home, "broker", "serve", "--port", ports[1]).ready()
+
+    ports = free_port(), free_port()
+    urls = [f"http://127.0.0.1:{port}" for port in ports]
+    license_id, license = site.issue(broker=urls, lease_tokens=15)
+    broker = start_broker()
+    first = launch(site, license).ready()
+    model = site.load(enclave=first.file)
+    broker.kill()
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(generated, model, prompts())
+        first.await_log("was not renewed")
+        time.sleep(1.5)  # For several attempts to fail.
+        broker = start_broker()
+        assert call.result() == generated(stock, prompts())
+    broker.kill()
+    assert first.stop() == 0
+    assert site.state(license_id).spent > 21
+    assert launch(site, license, "--broker", site.url).ready().stop() == 0
+    assert site.state(license_id).spent == 21
 
 
 def test_a_stop_while_an_air_gaps_answer_is_awaited_leaves_a_statement(site):
