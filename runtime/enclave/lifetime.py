@@ -1,9 +1,11 @@
 """An enclave's life: get the key, unseal, serve until the lease ends, and hand back the rest."""
 
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future
+from typing import TypeVar
 
 from semiopen.formats.errors import LicenseError
 from semiopen.formats.package.manifest import SHARD_FILE
@@ -19,6 +21,8 @@ from semiopen.runtime.enclave.serving.server import Server
 from semiopen.runtime.enclave.serving.session import Resources
 from semiopen.runtime.process.sockets import accept_in_background
 
+_Result = TypeVar("_Result")
+
 
 def run_enclave(
     identity: Identity,
@@ -32,7 +36,7 @@ def run_enclave(
     """Serve until interrupted, or until the lease ends, which raises LicenseError."""
     leasing = Leasing(identity, source)
     try:
-        resources = Resources(_unseal_aside(identity, leasing.start()), limits, leasing.meter)
+        resources = Resources(_start(identity, leasing), limits, leasing.meter)
         server = Server(resources, identity, leasing, access_token)
         try:
             for listener in listeners:
@@ -56,14 +60,29 @@ def run_enclave(
             raise
 
 
-def _unseal_aside(identity: Identity, key: bytes) -> Engine:
-    """A stop raises in the main thread, where a loading library could swallow it, or abort."""
-    threads = ThreadPoolExecutor(1, "semiopen-unsealing")
-    loading = threads.submit(_unseal, identity, key)
-    threads.shutdown(wait=False)
-    while not wait([loading], 0.1).done:
-        pass
-    return loading.result()
+def _start(identity: Identity, leasing: Leasing) -> Engine:
+    key = _aside(leasing.start, may_be_left=True)
+    return _aside(lambda: _unseal(identity, key), may_be_left=False)
+
+
+def _aside(work: Callable[[], _Result], *, may_be_left: bool) -> _Result:
+    """Work in another thread, while this one only waits.
+
+    A signal to stop raises in the main thread, and a library that was running there could swallow
+    the exception or abort. Python's own exit waits for work that may not be left.
+    """
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=may_be_left).start()
+    while not outcome.done():
+        time.sleep(0.01)
+    return outcome.result()
 
 
 def _unseal(identity: Identity, key: bytes) -> Engine:

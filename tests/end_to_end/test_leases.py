@@ -115,44 +115,35 @@ def test_statements_are_kept_through_an_outage_by_every_kind_of_enclave(site, st
     assert (after.stop(), counts(site, license_id)) == (0, (63, 0))
 
 
-_DEAF_LIBRARY = """
-import os, time
+# Signals from inside each of these functions. One that is deaf swallows any exception, as
+# libraries with native code do.
+_STOP_IN = """
+import contextlib, os, time
 from semiopen.runtime.enclave import lifetime
-load = lifetime.open_engine
-def open_engine(*given):
-    try:
-        os.kill(os.getpid(), 15)
-        time.sleep(0.5)
-    except BaseException:
-        pass
-    return load(*given)
-lifetime.open_engine = open_engine
-"""
-_STOP_AT = """
-import os, time
 from semiopen.runtime.enclave.lease import brokers, leasing
-for owner, name in {}:
-    def stopping(*given, real=getattr(owner, name), signals=[15]):
-        if signals:
-            os.kill(os.getpid(), signals.pop())
-            time.sleep(0.5)
+for owner, name, is_deaf in [{}]:
+    def stopping(*given, real=getattr(owner, name), signals=[15], is_deaf=is_deaf):
+        with contextlib.suppress(*[BaseException] * is_deaf):
+            if signals:
+                os.kill(os.getpid(), signals.pop())
+                time.sleep(0.5)
         return real(*given)
     setattr(owner, name, stopping)
 """
 
 
 @pytest.mark.parametrize(
-    "prelude",
+    "places",
     [
-        _STOP_AT.format("[(brokers.HttpGrantSource, 'exchange')]"),
-        _STOP_AT.format("[(leasing.Meter, 'credit'), (leasing.Meter, 'close')]"),
-        _DEAF_LIBRARY,
+        "(brokers.HttpGrantSource, 'exchange', True)",
+        "(leasing.KeyRequest, 'accept', True), (leasing.Meter, 'close', False)",
+        "(lifetime, 'open_engine', True)",
     ],
-    ids=["as the request leaves", "as the grant comes, and again", "as a library loads"],
+    ids=["as the request leaves", "as the grant comes, and again", "as the engine loads"],
 )
-def test_a_stop_during_start_up_hands_the_lease_back(site, prelude):
+def test_a_stop_during_start_up_hands_the_lease_back(site, places):
     license_id, path = site.issue()
-    assert site.start_enclave(path, prelude=prelude).wait() == 0
+    assert site.start_enclave(path, prelude=_STOP_IN.format(places)).wait() == 0
     assert (len(site.ledger.grants(license_id)), counts(site, license_id)) == (1, (0, 0))
 
 

@@ -152,6 +152,7 @@ class FileGrantSource:
         self._license_path = license_path
         self._asked, self._used = folder / "asked-nonces.txt", folder / "used-nonces.txt"
         self._nonce = ""
+        self._has_reported = False
 
     def challenge(self) -> bytes:
         # Read again each time, since a renewed file brings new nonces.
@@ -179,12 +180,16 @@ class FileGrantSource:
         while not size or size != _size(answer_path):
             size = _size(answer_path)
             time.sleep(_POLL_SECONDS)
+            if self._has_reported:  # An answer that comes now is for the next enclave.
+                request_path.unlink(missing_ok=True)
+                raise LicenseError("The enclave has stopped.")
         read_path = answer_path.replace(self._folder / "answer.read.json")
         request_path.unlink(missing_ok=True)
         _record(self._used, self._nonce)
         return _read(read_path, MAX_MESSAGE_BYTES)
 
     def report(self, statement: bytes) -> None:
+        self._has_reported = True
         path = self._folder / f"statement-{secrets.token_hex(4)}.json"
         write_private(path, statement)
         (self._folder / "request.json").unlink(missing_ok=True)

@@ -75,7 +75,7 @@ class Leasing:
             except (LicenseError, ProtocolError):
                 raise
             except OutageError as error:
-                if steady_clock() >= give_up:
+                if steady_clock() >= give_up or self.meter.has_ended:
                     raise
                 if said != error.message:
                     _log.warning("%s The enclave keeps trying.", said := error.message)
@@ -125,7 +125,10 @@ class Leasing:
                 raise
             self._challenge = b""
         self._has_asked = True
+        # In this order, so that `stop` either knows of the request or prevents it.
         self._unrefused += 1
+        if self.meter.has_ended:
+            raise LicenseError("The enclave has stopped.")
         try:
             answer = self._source.exchange(self._pending.request.to_bytes(indent=1))
         except ProtocolError:
