@@ -51,7 +51,11 @@ def test_it_follows_a_licence_through_its_life_and_spends_nothing(site, monkeypa
     assert "This machine's clock is 60 minutes ahead of the broker's." in said
 
     Asker(site, license).lease()
-    assert problems(license=license) == "license: The licence's 100 tokens are spent."
+    leased = (
+        "None of the licence's 100 tokens is free: 0 are used, 100 are leased to enclaves, "
+        "and 0 were lost with enclaves that sent no statement."
+    )
+    assert problems(license=license) == f"license: {leased}"
     site.ledger.revoke(license_id)
     site.ledger.retire(site.package)
     found = cli_json("doctor", *given, check=False, home=site.customer_home)
@@ -59,7 +63,7 @@ def test_it_follows_a_licence_through_its_life_and_spends_nothing(site, monkeypa
     assert [each["message"] for each in found["findings"] if each["status"] == "problem"] == [
         "The licence is revoked.",
         "The vendor has retired this seal.",
-        "The licence's 100 tokens are spent.",
+        leased,
     ]
 
 
