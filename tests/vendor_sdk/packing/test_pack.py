@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import semiopen
 from semiopen.runtime.enclave.engines.torch_engine import TorchEngine
-from semiopen.runtime.packages import staging
 from semiopen.vendor_sdk.packing import open_shards
 from support.killing import killed_at
 from support.processes import cli
@@ -157,14 +157,15 @@ def test_an_output_is_replaced_only_when_asked_and_only_if_it_is_a_package(sourc
 
 
 def test_the_key_is_on_disk_before_the_package_has_its_name(source, tmp_path, monkeypatch):
-    publish, seen = staging._publish, []
+    rename, seen = Path.rename, []
 
-    def watched(folder, output, overwrite):
+    def watched(folder, output):
+        stored = json.loads((semiopen.KeyStore().home / "keys/keystore.json").read_text())
         seal_id = semiopen.inspect(folder).seal_id
-        seen.append((seal_id in semiopen.KeyStore().catalog().seals, output.exists()))
-        publish(folder, output, overwrite)
+        seen.append((seal_id in stored["unlocked"]["secrets"], output.exists()))
+        rename(folder, output)
 
-    monkeypatch.setattr(staging, "_publish", watched)
+    monkeypatch.setattr(Path, "rename", watched)
     semiopen.pack(source, tmp_path / "out", layers=1)
     assert seen == [(True, False)]
 
