@@ -83,6 +83,7 @@ nav:
       - vendor/audit-scores.md
       - vendor/hub.md
       - vendor/keys.md
+      - vendor/hsm.md
       - vendor/licensing.md
       - vendor/broker.md
       - vendor/ledger.md

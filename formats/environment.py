@@ -7,6 +7,10 @@ VARIABLES = {
     "their own fine-tunes. By default it is `semiopen` in the platform's user data folder.",
     "SEMIOPEN_PASSPHRASE_FILE": "This file holds the key store's passphrase. Without it, the "
     "passphrase is asked for on the terminal.",
+    "SEMIOPEN_HSM_MODULE": "This PKCS #11 module reaches the HSM that holds the root key, in place "
+    "of the one that the home remembers.",
+    "SEMIOPEN_HSM_PIN_FILE": "This file holds the HSM's PIN, in place of the one that the home "
+    "remembers. With neither, the PIN is asked for on the terminal.",
     "SEMIOPEN_LEDGER": "The ledger is in the PostgreSQL database at this URL, when no `ledger` is "
     "given. By default it is a SQLite file in the home.",
     "SEMIOPEN_LICENSE": "This licence file is used when no `license` is given.",

@@ -5,6 +5,9 @@ import inspect
 import semiopen
 from semiopen.formats.environment import VARIABLES
 
+# Its longest methods are in base classes, each in a file of its own.
+OPTIONS = {"Licensing": "\n    options:\n      inherited_members: true"}
+
 
 def variables():
     return "\n\n".join(f"`{name}`\n:   {text}" for name, text in VARIABLES.items())
@@ -21,7 +24,7 @@ def public_names():
             heading = "Errors and warnings"
         else:
             heading = "Classes"
-        sections[heading].append(f"::: semiopen.{name}")
+        sections[heading].append(f"::: semiopen.{name}{OPTIONS.get(name, '')}")
     return "\n\n".join("\n\n".join([f"## {title}", *blocks]) for title, blocks in sections.items())
 
 

@@ -53,6 +53,7 @@ from .vendor_sdk.evidence.from_file import verify_evidence as verify_evidence
 from .vendor_sdk.home.key_store import KeyStore as KeyStore
 from .vendor_sdk.home.ledger_move import move_ledger as move_ledger
 from .vendor_sdk.home.listing import Listing as Listing, list_packages as list_packages
+from .vendor_sdk.home.notices import Notice as Notice
 from .vendor_sdk.image.building import ImageResult as ImageResult, build_image as build_image
 from .vendor_sdk.ledger.records import (
     GrantRecord as GrantRecord,

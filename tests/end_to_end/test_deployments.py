@@ -364,4 +364,4 @@ def test_the_example_runs(source):
     command = ["bash", script, source, str(free_port())]
     output = subprocess.check_output(command, env={**os.environ, "PATH": path}, encoding="utf-8")
     used = re.search(r"Tokens used: +(\d+)", output)[1]
-    assert re.search(rf"Acme .* {used} +1,000,000 +active", output)
+    assert re.search(rf"Acme .* {used} +0 +0 +{1_000_000 - int(used):,} +active", output)

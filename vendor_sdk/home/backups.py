@@ -16,12 +16,12 @@ _LEDGER = "ledger"
 def write_backup(
     home: Home, path: StrPath, passphrase_file: StrPath | None, keys_only: bool = False
 ) -> None:
-    home.keyring.read_existing()
     backup = Vault(user_path(path), None, is_backup=True)
-    backup.passphrase = home.keyring.passphrase
     if passphrase_file is not None:
         backup.passphrase = read_passphrase(passphrase_file, "the backup")
-    backup.prepare()
+        backup.prepare()  # Before the store is parsed, so that their memory does not add up.
+    home.keyring.read_existing()
+    backup.passphrase = backup.passphrase or home.keyring.passphrase
     # The ledger first: a licence enters it after its holder key is stored, so none lacks its key.
     ledger = {} if keys_only else _ledger_as_a_secret(home)
     contents = home.keyring.read_existing().merged(StoreContents(secrets=ledger))

@@ -14,7 +14,7 @@ from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.home.naming import license_named, licenses_named
 from semiopen.vendor_sdk.home.notices import Notice, is_in_force, notices
 from semiopen.vendor_sdk.home.usage import Bound, usage_of
-from semiopen.vendor_sdk.keys.lookup import seals_named
+from semiopen.vendor_sdk.keys.lookup import seal_named, seals_named
 from semiopen.vendor_sdk.ledger.records import GrantRecord, LicenseState, LicenseUsage
 from semiopen.vendor_sdk.licensing.cautions import (
     warn_of_stranded,
@@ -77,14 +77,12 @@ class Licensing(Renewing, Issuing):
 
         `seal` is that id, or the package's folder. A running enclave stops when its lease ends.
         """
-        records = seals_named(self._keyring, seal)
-        if str(seal).strip().lower() == records[0].package_id:
-            raise LicenseError(f"{seal} is a package's id.", "Give the seal's, or its folder.")
-        self._keyring.retire(records[0].seal_id)
+        record = seal_named(self._keyring, seal)
+        self._keyring.retire(record.seal_id)
         with self._ledger.transaction() as books:
-            books.retire(records[0].seal_id, int(time.time()))
-        warn_of_stranded(self._keyring.catalog(), records[0], self.licenses())
-        return records[0].seal_id
+            books.retire(record.seal_id, int(time.time()))
+        warn_of_stranded(self._keyring.catalog(), record, self.licenses())
+        return record.seal_id
 
     def licenses(self) -> list[LicenseState]:
         """Return every licence in this home's ledger, oldest first."""

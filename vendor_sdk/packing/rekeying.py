@@ -14,13 +14,14 @@ from semiopen.formats.package.manifest import MANIFEST_FILE, SHARD_FILE, Manifes
 from semiopen.formats.package.shard import Seal, authenticate, seal_again
 from semiopen.formats.package.signature import SIGNATURE_FILE, sign_files
 from semiopen.formats.package.signed import MAX_METADATA_BYTES, SignedPackage
-from semiopen.runtime.packages.staging import check_new_output, copy_signed, staged
+from semiopen.runtime.packages.staging import check_new_output, copy_signed
 from semiopen.runtime.packages.verification import open_vendors_package
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.keys.keyring import Keyring
 from semiopen.vendor_sdk.keys.mark_records import MarkRecord
 from semiopen.vendor_sdk.keys.records import Catalog, StoreContents
+from semiopen.vendor_sdk.packing.publishing import staged_package
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ def copy_under_new_seal(
     record, key, root = keyring.keys_of(signed)
     old = Seal(record.package_id, record.seal_id, signed.manifest.shard_header_sha256, key)
     try:
-        with staged(folder, overwrite=False) as staging:
+        with staged_package(keyring, folder, overwrite=False) as copy:
+            staging = copy.folder
             copied = sorted({*digests, *edits} - {SHARD_FILE, MANIFEST_FILE})
             for done, name in enumerate(copied):
                 progress("Copying the open files", done, len(copied))
@@ -109,8 +111,7 @@ def copy_under_new_seal(
                 "created": int(time.time()),
                 "rekeyed_from": old.seal_id,
             }
-            # On disk before the package has its name.
-            keyring.add_seal(record.model_copy(update=changes), new.key)
+            copy.seal = record.model_copy(update=changes), new.key
     except OSError as error:
         raise SemiOpenError(
             f"{'Marking' if edits else 'Rekeying'} stopped at {error.filename or folder}: "

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import semiopen
-from semiopen.cli import administration, options
+from semiopen.cli import administration, options, readiness
 from semiopen.runtime.process.console import until_stopped
 
 
@@ -31,7 +31,8 @@ def broker() -> None:
 @options.metrics
 @options.passphrase_file
 @options.ledger
-def serve_broker(**given: Any) -> None:
+@readiness.json_option
+def serve_broker(as_json: bool, **given: Any) -> None:
     """Serve this home's keys and ledger."""
-    with until_stopped():
+    with until_stopped(), readiness.announced(as_json, readiness.of_broker):
         semiopen.serve_broker(**options.chosen(given))

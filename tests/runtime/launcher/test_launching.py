@@ -68,7 +68,8 @@ def test_a_restart_keeps_the_token_and_each_stop_hands_back_what_is_left(site, s
     assert site.state(license_id).spent == 21
     assert "Lease 1" in first.file.with_name("enclave.log").read_text()
 
-    second = launch(site, license, "--listen", f"127.0.0.1:{port}", file=first.file).ready()
+    second = launch(site, license, "--listen", f"127.0.0.1:{port}", "--json", file=first.file)
+    second.await_log(rf'{{"ready": true, .*"addresses": \["127.0.0.1:{port}"\]')
     assert generated(model, prompts()) == generated(stock, prompts())
     second.process.send_signal(signal.SIGHUP)
     assert second.wait() == 0

@@ -69,6 +69,11 @@ def test_an_amd_host_gets_the_best_model_that_its_qemu_knows(launch, site, caplo
     assert caplog.text == ""
 
 
+def test_the_command_can_be_printed_as_json(launch):
+    command = json.loads(launch("--print", "--json").stdout)["command"]
+    assert ("-cpu", "EPYC-Genoa") in pairwise(command)
+
+
 def test_a_td_keeps_the_devices_that_licences_have_measured(launch, site, caplog):
     """RTMR 0 covers them. Never change what this expects for an image of format version 1."""
     result = launch("--print", "--metrics", "127.0.0.1:9000", cpu="Xeon")

@@ -204,3 +204,10 @@ def test_no_lease_outlives_its_grant_key_and_clients_know_it(site, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: now + 396 * 86_400)
     with pytest.raises(semiopen.GrantError, match="out of date"):
         semiopen.enclave_status(file)
+
+
+def test_the_start_of_a_packages_id_retires_no_seal(site):
+    manifest = semiopen.inspect(site.package)
+    with pytest.raises(semiopen.LicenseError, match="is a package's id"):
+        site.builder.retire(manifest.package_id[:8])
+    assert site.builder.retire(manifest.seal_id[:8]) == manifest.seal_id

@@ -81,12 +81,14 @@ def test_a_kill_at_any_step_of_rekey_loses_nothing_and_leaves_no_plaintext(
     weights = load_file(source / "model.safetensors")
     secrets = [t.numpy().tobytes()[:64] for name, t in weights.items() if ".layers.0." in name]
     before, expected, output = contents(package), plaintext(package), tmp_path / "new"
-    rekey = semiopen.rekey
+    rekey, named = semiopen.rekey, 0
     for step in itertools.count():
         was_killed = killed_at(step, lambda: rekey(package, output))
         on_disk = b"".join(contents(tmp_path).values())
         assert not any(secret in on_disk for secret in secrets)
         assert (contents(package), plaintext(package)) == (before, expected)
+        named += output.exists()
+        assert len(semiopen.KeyStore().catalog().seals) == 1 + named
         if output.exists():
             assert semiopen.verify(output).ok
             assert plaintext(output) == expected
