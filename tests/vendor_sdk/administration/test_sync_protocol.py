@@ -138,6 +138,7 @@ def test_a_stranger_is_refused_before_its_body_is_read(fleet):
     assert post(broker, messages.HELLO_ROUTE, {"Content-Length": "5000"}, b"")[0] == 413
 
 
+@pytest.mark.slow
 def test_the_builder_may_take_longer_than_a_stranger_to_send(fleet, monkeypatch):
     broker = fleet.start()
     route, headers, body = unsent_order(fleet, broker, monkeypatch)
