@@ -34,7 +34,7 @@ class _Accounts(Document):
 
     keys_checksum: Sha256
     accounts: list[ExportedAccount]
-    ledger: RandomId | None = since(2, None)  # The one that they came from.
+    ledger: RandomId | None = since(2, None)  # The database that they came from.
 
 
 class _Export(Document):
@@ -87,6 +87,8 @@ def write_export(
     new_file(path, KeyStoreError)
     keys, ledger, now = vault.encode(contents), home.ledger, int(time.time())
     result = ExportResult(path, [], [], [])
+    # No broker shares a ledger that is a file, and without the id release 0.1 may read the export.
+    source = ledger.id if home.ledger_url else None
     with ledger.reading() as books:
         is_shared = Role.BROKER in books.roles(fingerprint)
     try:
@@ -107,7 +109,7 @@ def write_export(
                         account.move(now)
                         result.moved.append(account.license_id)
                 signed = root.sign(
-                    _Accounts(keys_checksum=contents.checksum, accounts=exported, ledger=ledger.id)
+                    _Accounts(keys_checksum=contents.checksum, accounts=exported, ledger=source)
                 )
                 data = _Export(keys=keys, accounts=signed).to_bytes(indent=1)
                 if len(data) > _MAX_FILE_BYTES:

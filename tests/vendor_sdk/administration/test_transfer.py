@@ -1,5 +1,6 @@
 """Exports and imports that fail, or that take only some licences."""
 
+import base64
 import itertools
 import json
 import shutil
@@ -24,6 +25,14 @@ def test_an_export_that_cannot_be_written_moves_nothing(fleet):
     assert Administration(fleet.new_path("broker")).import_keys(export.output).licenses == [
         license_id
     ]
+
+
+def test_a_plain_export_stays_in_the_versions_that_release_0_1_reads(fleet):
+    fleet.issue(URL)
+    output = fleet.administration.export_keys(fleet.package, fleet.new_path("export")).output
+    export = json.loads(output.read_text())
+    accounts = json.loads(base64.b64decode(export["accounts"]["payload"]))
+    assert (export["format_version"], accounts["format_version"]) == (1, 1)
 
 
 @pytest.mark.slow
