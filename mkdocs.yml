@@ -86,6 +86,7 @@ nav:
       - vendor/hsm.md
       - vendor/licensing.md
       - vendor/broker.md
+      - vendor/runbook.md
       - vendor/ledger.md
       - vendor/usage.md
       - vendor/image.md
@@ -117,6 +118,7 @@ nav:
   - Specification:
       - spec/threat-model.md
       - spec/protocol.md
+      - spec/administration.md
       - spec/formats.md
       - spec/attestation.md
       - spec/measurements.md

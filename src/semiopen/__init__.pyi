@@ -31,6 +31,8 @@ from .runtime.doctor.examination import doctor as doctor
 from .runtime.doctor.findings import Diagnosis as Diagnosis, Finding as Finding
 from .runtime.enclave.attestation.machine import collect_evidence as collect_evidence
 from .runtime.enclave.entry_points.installed import serve_enclave as serve_enclave
+from .runtime.enclave.entry_points.settling import send_statements as send_statements
+from .runtime.enclave.lease.statements import Settlement as Settlement
 from .runtime.launcher.launching import launch_enclave as launch_enclave
 from .runtime.launcher.probing import ProbeResult as ProbeResult, probe_image as probe_image
 from .runtime.model.chat import Chat as Chat
@@ -41,6 +43,14 @@ from .runtime.packages.verification import (
     verify as verify,
 )
 from .runtime.tuning.resealing import ResealResult as ResealResult, reseal as reseal
+from .vendor_sdk.administration.administration import Administration as Administration
+from .vendor_sdk.administration.pins import KnownBroker as KnownBroker
+from .vendor_sdk.administration.placement import LeftOut as LeftOut
+from .vendor_sdk.administration.sync import SyncResult as SyncResult
+from .vendor_sdk.administration.transfer import (
+    ExportResult as ExportResult,
+    ImportResult as ImportResult,
+)
 from .vendor_sdk.audit.auditing import audit as audit, study as study
 from .vendor_sdk.audit.results import AuditReport as AuditReport
 from .vendor_sdk.broker.serve import serve_broker as serve_broker

@@ -102,7 +102,7 @@ class Deployment:
 
     def transfer(self):
         path = self.new_path("export")
-        self.builder.export_keys(self.package, path)
+        self.builder.export_keys(self.package, path, air_gapped=True)
         self.ledger.import_keys(path)
 
     def state(self, license_id):

@@ -193,11 +193,3 @@ def read_export(
 def _checked(exported: ExportedAccount, root: PublicKey) -> CheckedCopy:
     license_id = root.open(exported.revisions[0], Terms, "An exported licence").license_id
     return CheckedCopy.check(AccountCopy.of(license_id, exported, exported.usage), root)
-
-
-def export_package(home: Home, package_id: str, path: Path, passphrase_file: StrPath | None) -> int:
-    return len(write_export(home, package_id, path, passphrase_file, air_gapped=True).licenses)
-
-
-def import_package(home: Home, path: Path, passphrase_file: StrPath | None, reopen: bool) -> int:
-    return len(read_export(home, path, passphrase_file, reopen).licenses)

@@ -133,7 +133,12 @@ class Licensing(Renewing, Issuing):
         return Granter(self._home, download=False).settle(Statement.parse(data, str(statement)))
 
     def export_keys(
-        self, package: StrPath, output: StrPath, *, export_passphrase_file: StrPath | None = None
+        self,
+        package: StrPath,
+        output: StrPath,
+        *,
+        export_passphrase_file: StrPath | None = None,
+        air_gapped: bool = False,
     ) -> int:
         """Write a package's keys and licences for a broker, and return the number of licences.
 
@@ -144,11 +149,14 @@ class Licensing(Renewing, Issuing):
             output: The export is written to this new file. Import it on one broker only.
             export_passphrase_file: The passphrase in this file encrypts the exported keys. Without
                 one, whoever reads the export can open the package.
+            air_gapped: This also moves licences that name no broker.
         """
         package_id = seals_named(self._keyring, package)[0].package_id
-        return transfer.export_package(
-            self._home, package_id, user_path(output), export_passphrase_file
+        path = user_path(output)
+        result = transfer.write_export(
+            self._home, package_id, path, export_passphrase_file, air_gapped
         )
+        return len(result.licenses)
 
     def import_keys(
         self, file: StrPath, *, export_passphrase_file: StrPath | None = None, reopen: bool = False
@@ -161,6 +169,7 @@ class Licensing(Renewing, Issuing):
             file: `export_keys` wrote this file.
             export_passphrase_file: This file holds the export's passphrase, if it has one.
             reopen: This also takes licences that an earlier export moved to another ledger. Use it
-                only if that ledger is lost, since its usage and revocations are unknown here.
+                only if that ledger is lost, since they come with only their last synced usage.
         """
-        return transfer.import_package(self._home, user_path(file), export_passphrase_file, reopen)
+        result = transfer.read_export(self._home, user_path(file), export_passphrase_file, reopen)
+        return len(result.licenses)

@@ -1,30 +1,25 @@
 """`semiopen broker init`, `sync`, `list` and `forget`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+import semiopen
 from semiopen.cli import options
 from semiopen.cli.output import json_option, note, print_json, print_table
 from semiopen.runtime.process.console import one_line
-
-if TYPE_CHECKING:
-    from semiopen.vendor_sdk.administration.administration import Administration
-    from semiopen.vendor_sdk.administration.sync import SyncResult
 
 home_options = options.together(options.passphrase_file, options.ledger, json_option)
 
 _MAX_NOTES = 10
 
 
-def administration(passphrase_file: str | None, ledger: str | None) -> "Administration":
-    from semiopen.vendor_sdk.administration.administration import Administration
-
-    return Administration(passphrase_file=passphrase_file, ledger=ledger)
+def administration(passphrase_file: str | None, ledger: str | None) -> "semiopen.Administration":
+    return semiopen.Administration(passphrase_file=passphrase_file, ledger=ledger)
 
 
-def note_left_out(left_out: list[Any]) -> None:
+def note_left_out(left_out: list["semiopen.LeftOut"]) -> None:
     for each in left_out[:_MAX_NOTES]:
         note(f"Error: {each}")
     if len(left_out) > _MAX_NOTES:
@@ -80,12 +75,12 @@ def sync(passphrase_file: str | None, ledger: str | None, as_json: bool, **given
         raise click.exceptions.Exit(1)
 
 
-def _as_fields(result: "SyncResult") -> dict[str, Any]:
+def _as_fields(result: "semiopen.SyncResult") -> dict[str, Any]:
     left_out, error = list(map(asdict, result.left_out)), result.error and str(result.error)
     return vars(result) | {"left_out": left_out, "error": error, "ok": result.ok}
 
 
-def _summary(result: "SyncResult") -> str:
+def _summary(result: "semiopen.SyncResult") -> str:
     if result.error:
         return "failed."
     return (

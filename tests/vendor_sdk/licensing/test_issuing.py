@@ -192,7 +192,7 @@ def test_the_commands(site):
         cli_json("license", "renew", license_id, "--add-tokens", "1M", **builder)["tokens"] == 6e6
     )
 
-    cli("keys", "export", "package", "-o", "export.json", **builder)
+    cli("keys", "export", "package", "-o", "export.json", "--air-gapped", **builder)
     assert cli("keys", "import", "export.json", **broker).stdout == "Licences imported: 1\n"
     assert (
         "moved to a broker" in cli("license", "revoke", license_id, check=False, **builder).stderr
