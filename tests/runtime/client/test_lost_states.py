@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from semiopen.formats.errors import LicenseError, StateGoneError
+from semiopen.formats.wire.frames import Status
 from semiopen.runtime.client.sequences import Sequences, Span, lanes, prefixes
 from semiopen.runtime.client.steps import Continued
 
@@ -41,7 +42,7 @@ class Forgetful:
         return list(map(self._continue, sequences))
 
     def status(self):
-        return SimpleNamespace(
+        return Status.model_construct(
             tokens_left=self.lease, license_tokens_left=1 << 30, renewal=None, notices={}
         )
 
