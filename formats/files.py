@@ -175,7 +175,7 @@ def _write_whole(path: Path, data: bytes, replace: bool, mode: int) -> None:
     Such a copy goes with the next write to its folder.
     """
     _remove_abandoned(path.parent)
-    hidden = path.with_name(f".{path.name[:50]}.{secrets.token_hex(8)}{_PARTIAL}")
+    hidden = path.parent / f".{path.name[:50]}.{secrets.token_hex(8)}{_PARTIAL}"
     try:
         with ExitStack() as stack:  # Holds the hidden file's lock until that has its name.
             if not _link_nameless(stack, hidden if replace else path, data, mode):

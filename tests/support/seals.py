@@ -2,7 +2,7 @@
 
 import secrets
 
-from semiopen.vendor_sdk.keys.records import SealRecord
+from semiopen.vendor_sdk.keys.records import Catalog, SealRecord, StoreContents
 
 
 def add_seal(store, seal_id=None, key=None):
@@ -19,5 +19,6 @@ def add_seal(store, seal_id=None, key=None):
         created=0,
     )
     key = key or secrets.token_bytes(32)
-    store._keyring.add_seal(record, key)
+    catalog = Catalog(seals={record.seal_id: record})
+    store._keyring.merge(StoreContents(catalog=catalog, secrets={record.seal_id: key}))
     return record.seal_id, key

@@ -79,10 +79,10 @@ def restore_backup(
 
 def _refuse_other_role(home: Home, backup: StoreContents) -> None:
     """A mix would put a root's private key on a server, or open one licence in two ledgers."""
-    in_store, ledger = home.keyring.roles(), home.find_ledger()
+    in_store = home.keyring.roles()
     for root in sorted(backup.catalog.roots):
         ours: str | None = in_store.get(root)
-        if ours is None and ledger:
+        if ours is None and (ledger := home.find_ledger()):
             with ledger.reading() as books:
                 known = books.roles(root)
             # A builder may share its brokers' ledger. Then this home could be either.

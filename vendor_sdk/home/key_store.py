@@ -1,5 +1,7 @@
 """`KeyStore`: what a vendor does with a home's keys."""
 
+import time
+
 from semiopen.formats.files import StrPath
 from semiopen.formats.signing import PublicKey
 from semiopen.vendor_sdk.home.home import Home
@@ -44,7 +46,8 @@ class KeyStore:
     def notices(self) -> list[str]:
         """Return a warning for each grant key that is needed, and ends within 30 days."""
         catalog, ends = self._keyring.catalog(), self._keyring.grant_key_ends()
-        return [text for root in ends if (text := notice_of_end(catalog, root, ends[root]))]
+        found = (notice_of_end(catalog, root, end, time.time()) for root, end in ends.items())
+        return list(filter(None, found))
 
     def create(self, *, hsm: str | None = None) -> tuple[str, bool]:
         """Make a root key unless there is one. Return its fingerprint, and whether it is new.

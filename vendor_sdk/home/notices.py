@@ -10,11 +10,10 @@ from cryptography import x509
 
 from semiopen.formats.licensing.license import Terms
 from semiopen.vendor_sdk.home.home import Home
+from semiopen.vendor_sdk.keys.grant_keys import DAY, notice_of_end
 from semiopen.vendor_sdk.ledger.records import LicenseState
 
-_DAY = 86_400
-_EXPIRY_NOTICE = 14 * _DAY  # A week before the customer's own client warns.
-_GRANT_KEY_NOTICE = 30 * _DAY
+_EXPIRY_NOTICE = 14 * DAY  # A week before the customer's own client warns.
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,8 @@ def notices(home: Home, now: float) -> list[Notice]:
 
 def _grant_key_notices(home: Home, now: float) -> Iterator[Notice]:
     for root, end in home.keyring.grant_key_ends().items():
-        if end - now < _GRANT_KEY_NOTICE:
-            fate = f"{'ends' if now < end else 'ended'} on {_day(end)}" if end else "is retired"
-            yield Notice(
-                "grant_key",
-                root,
-                f"The grant key for root {root[:16]} {fate}, and no lease outlasts it. On the "
-                "builder, `semiopen broker sync` or `keys export` gives a broker a new one.",
-            )
+        if message := notice_of_end(home.keyring.catalog(), root, end, now):
+            yield Notice("grant_key", root, message)
 
 
 def _license_notices(state: LicenseState, now: float) -> Iterator[Notice]:

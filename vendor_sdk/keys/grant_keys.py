@@ -7,7 +7,7 @@ from semiopen.formats.signing import Signer, SigningKey
 from semiopen.vendor_sdk.keys.records import Catalog, GrantKeyRecord, RootRecord, StoreContents
 
 DAY = 86_400
-NOTICE_SECONDS = 30 * DAY
+_NOTICE_SECONDS = 30 * DAY
 _LIFE_SECONDS = 365 * DAY
 _RENEWAL_SECONDS = 90 * DAY
 
@@ -58,11 +58,11 @@ def how_to_renew(catalog: Catalog, root: str) -> str:
     """This needs no secret, so it cannot always tell a builder from a broker."""
     if root == catalog.signer or root in catalog.hsm_roots:
         return f"Run `semiopen keys rotate {root[:12]}`."
-    return "Run `semiopen keys export` in the home that packed the model, and import it here."
+    return "On the builder, `semiopen broker sync` or `keys export` gives this broker a new one."
 
 
-def notice_of_end(catalog: Catalog, root: str, end: int) -> str | None:
-    if (left := end - time.time()) >= NOTICE_SECONDS:
+def notice_of_end(catalog: Catalog, root: str, end: int, now: float) -> str | None:
+    if (left := end - now) >= _NOTICE_SECONDS:
         return None
     when = f"expires in {left // DAY:.0f} days" if left > 0 else "has expired"
     return f"The grant key for root {root} {when}. {how_to_renew(catalog, root)}"

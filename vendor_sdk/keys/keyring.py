@@ -214,11 +214,6 @@ class Keyring:
             )
         return record, key, self.signing_root(record.root)[0]
 
-    def add_seal(self, record: SealRecord, key: bytes) -> None:
-        """For a package that has its folder already. `staged_package` serves one being written."""
-        catalog = Catalog(seals={record.seal_id: record})
-        self.merge(StoreContents(catalog=catalog, secrets={record.seal_id: key}))
-
     def abandon(self, seal_id: str) -> None:
         """Note that an unfinished seal's package will never get its name."""
         with self._store.locked():
@@ -301,7 +296,7 @@ class Keyring:
         if name is None or end <= time.time():
             self.read_existing()  # Raises if a changed passphrase hides a newer key.
             raise _expired(contents.catalog, root)
-        if notice := grant_keys.notice_of_end(contents.catalog, root, end):
+        if notice := grant_keys.notice_of_end(contents.catalog, root, end, time.time()):
             _warn(notice)
         key = SigningKey.load(contents.secrets[name], "The grant key")
         return key, contents.catalog.grant_keys[name]

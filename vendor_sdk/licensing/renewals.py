@@ -52,12 +52,11 @@ class Renewal:
         return checked_terms(fields | self.brokers.fields(old.brokers) | self.lease.fields())
 
     def made_lately(self, revisions: Sequence[Terms], now: int) -> list[Terms]:
-        """The recent revisions that added the very time and tokens that this would add."""
-        span = span_of(self.expires)
-        if span is None and self.added_tokens is None:
-            return []  # Repeating it does no harm.
+        """The recent revisions that added the very span, and any tokens, that this would add."""
+        if (span := span_of(self.expires)) is None:
+            return []  # A second top-up of the same size may well be a second purchase.
         # A job that renews by an hour every hour is not retrying.
-        seconds = _RETRY_SECONDS if span is None else min(_RETRY_SECONDS, span // 2)
+        seconds = min(_RETRY_SECONDS, span // 2)
         return [
             after
             for before, after in itertools.pairwise(revisions)

@@ -72,9 +72,10 @@ class Renewing:
     ) -> LicenseState:
         """Extend, top up or move a licence, and return it. The customer's file stays good.
 
-        A renewal is safe to retry. If the licence was given the same span and tokens within the
-        last hour, and within half of that span, they are not added again. The call then warns, and
-        does the rest. A call that has returned is never taken for a failed try by the same object.
+        A renewal by a span is safe to retry. If the licence was given the same span and tokens
+        within the last hour, and within half of that span, they are not added again. The call then
+        warns, and does the rest. A call that has returned is never taken for a failed try by the
+        same object. Without a span, `add_tokens` always adds, whereas `tokens` is safe to retry.
 
         Args:
             license_id: This is the licence's id, or the start of it, or the name of a customer who
@@ -186,9 +187,9 @@ class Renewing:
                     account.add_revision(terms, envelope)
                     account.add_nonces(new_nonces)
                     state, unused = account.state(), account.nonces(is_used=False)
-                    if not plan.repeats:  # Before the commit, when another thread could see it.
-                        self._renewed.add(made := (license_id, terms.revision))
-                        on_failure.callback(self._renewed.discard, made)
+                    # Before the commit, when another thread could see it.
+                    self._renewed.add(made := (license_id, (plan.repeats or terms).revision))
+                    on_failure.callback(self._renewed.discard, made)
                 if path is not None:
                     write_license(path, License(root.public, terms, envelope, holder, unused))
                 on_failure.pop_all()

@@ -1,6 +1,5 @@
 """`semiopen keys`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -8,7 +7,7 @@ import click
 import semiopen
 from semiopen.cli import options, transfer
 from semiopen.cli.output import day, json_option, note, print_facts, print_json, print_table
-from semiopen.formats.files import write_public
+from semiopen.formats.files import user_path, write_public
 
 _keys_only = click.option(
     "--keys-only", is_flag=True, help="Leave out the ledger, as when it is damaged."
@@ -120,7 +119,7 @@ def public(fingerprint: str | None, output: str | None, as_json: bool) -> None:
 
     pem = semiopen.KeyStore().public_key(fingerprint)
     if output is not None:
-        write_public(Path(output), pem.encode())
+        write_public(user_path(output), pem.encode())
     facts = {"fingerprint": PublicKey.load(pem.encode(), "The root").fingerprint, "public_key": pem}
     _report(as_json, facts | {"output": output}, pem.rstrip() if output is None else None)
 

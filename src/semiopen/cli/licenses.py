@@ -245,7 +245,7 @@ def issue(passphrase_file: str | None, ledger: str | None, as_json: bool, **give
 @_broker_certificate
 @click.option("--lease-time", help="Later leases last this long.")
 @click.option("--lease-tokens", help="Later leases hold at most this many tokens.")
-@click.option("--again", is_flag=True, help="Add a span or tokens even if this looks like a retry.")
+@click.option("--again", is_flag=True, help="Add the span even if this looks like a retry.")
 @click.option("-o", "--output", metavar="FILE", help="Also write a fresh file for the customer.")
 @options.passphrase_file
 @options.ledger
@@ -253,15 +253,15 @@ def issue(passphrase_file: str | None, ledger: str | None, as_json: bool, **give
 def renew(passphrase_file: str | None, ledger: str | None, as_json: bool, **given: Any) -> None:
     """Extend LICENSE, top it up, change its brokers or image, or raise its floors.
 
-    Running enclaves learn of it with their next lease. The command is safe to retry: the same
-    span and tokens are not added twice within an hour, unless you give --again.
+    Running enclaves learn of it with their next lease. A renewal by a span is safe to retry:
+    it is not made twice within an hour, unless you give --again. A top-up alone always adds.
     """
     state = semiopen.Licensing(passphrase_file=passphrase_file, ledger=ledger).renew(**given)
     _show(state, as_json)
     if given["image"] and given["output"] is None:
         note("The customer's own checks still go by the old image. -o writes them a fresh file.")
     if given["broker"] or given["broker_certificate"]:
-        note("Enclaves go on asking the old brokers until they restart with the new file.")
+        note("An enclave asks the old brokers until the customer saves the new file over the old.")
     if state.moved_at is not None:
         note("Its ledger is a broker's: run `semiopen broker sync`, or `keys export`.")
 

@@ -41,7 +41,7 @@ def ask(site, route, body=None, headers=None):
 
 def test_it_listens_on_loopback_and_is_healthy(running):
     assert f"Ready on {running.url}" in running.broker.log
-    assert ask(running, "/health") == (200, {"status": "ok", "protocols": [1, 2]})
+    assert ask(running, "/health") == (200, {"status": "ok", "protocols": [1, 2, 3]})
 
 
 def test_racing_requests_cannot_overspend_and_a_replay_gains_nothing(running):

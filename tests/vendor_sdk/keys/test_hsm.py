@@ -291,6 +291,13 @@ def test_a_move_onto_another_key_keeps_the_files_copy(hsm, new_home):
     assert contents(new_home) == before
 
 
+def test_a_new_key_takes_no_name_by_which_another_home_finds_its_own(hsm, tmp_path):
+    KeyStore().create(hsm="pkcs11:object=root" + hsm.query)
+    with pytest.raises(KeyStoreError, match="Another key in the token"):
+        KeyStore(tmp_path / "other").create(hsm="pkcs11:object=root;id=%02" + hsm.query)
+    KeyStore().rotate()
+
+
 @pytest.mark.parametrize("made_with", [(), ("--always-auth",), ("--extractable",)])
 def test_a_key_that_another_tool_made_is_adopted(hsm, made_with):
     hsm.tool(

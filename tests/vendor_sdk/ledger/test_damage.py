@@ -43,6 +43,7 @@ def test_a_cut_ledger_is_never_made_anew_and_its_hint_leads_to_a_cure(site, path
     assert not (site.folder / "bad").exists()
     store.backup(site.folder / "keys", keys_only=True)
     assert KeyStore(site.folder / "elsewhere").restore(site.folder / "keys") == 2
+    assert KeyStore(site.broker_home).restore(site.folder / "good", keys_only=True) == 0
     path.rename(site.folder / "aside")
     KeyStore(site.broker_home).restore(site.folder / "good")
     assert counts(Licensing(site.broker_home)) == expected

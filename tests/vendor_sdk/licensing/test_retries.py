@@ -61,12 +61,12 @@ def test_a_retry_adds_nothing_and_still_writes_its_file(office):
     assert added(office, first) == (30, 500)
 
 
-def test_a_script_of_two_renewals_can_be_run_again(office):
+def test_a_span_counts_once_past_other_renewals_and_a_top_up_alone_always_adds(office):
     first = office.issue()
     with warnings.catch_warnings(action="ignore"):
         for change in [{"expires": "30d"}, {"add_tokens": "1k"}] * 2:
             office.ledger.renew("Acme", **change)
-    assert added(office, first) == (30, 1000)
+    assert added(office, first) == (30, 2000)
 
 
 def test_a_renewal_of_an_expired_licence_is_recognised_too(office, monkeypatch):
@@ -111,6 +111,8 @@ def test_a_file_that_cannot_be_written_costs_no_second_renewal(office, monkeypat
     with warnings.catch_warnings(action="ignore"):
         assert program.renew("Acme", path, **BOTH).terms == read_license(path).terms
     assert added(office, first) == (30, 500)
+    program.renew("Acme", **BOTH)
+    assert added(office, first) == (60, 1000)
 
 
 def signed_files(folder):
@@ -223,7 +225,8 @@ def test_commands_at_once_on_postgresql_count_each_renewal_once(office, postgres
 
     terms = ("--customer", "Acme", "--expires", "30d", "--tokens", 1000, "--tee", "simulated")
     license("issue", office.package, "-o", office.new_path(), *terms, "--disclose-weights")
-    command = [*SEMIOPEN, "license", "renew", "acme", "--ledger", url, "--add-tokens"]
+    command = [*SEMIOPEN, "license", "renew", "acme", "--ledger", url]
+    command += ["--expires", "1d", "--add-tokens"]
     environment = os.environ | {"SEMIOPEN_HOME": str(office.home)}
     running = [subprocess.Popen([*command, n], env=environment) for n in ("1", "10", "10", "100")]
     assert [each.wait(120) for each in running] == [0] * 4

@@ -212,6 +212,12 @@ class Session:
             )
 
     def _new_names(self) -> dict[Attribute, Any]:
+        # Another home may know its key by that one name, and could then no longer find it.
+        if any(self._find(ObjectClass.PRIVATE_KEY, dict([name])) for name in self._names.items()):
+            raise KeyStoreError(
+                f"Another key in the token has the object= or the id= of {self._uri}.",
+                "Choose names of its own for this one.",
+            )
         return {Attribute.ID: secrets.token_bytes(16), **self._names}  # Tools pair keys by id.
 
     @contextmanager
