@@ -4,7 +4,8 @@ import os
 
 VARIABLES = {
     "SEMIOPEN_HOME": "This folder holds a vendor's keys and ledger, and a customer's record of "
-    "their own fine-tunes. By default it is `semiopen` in the platform's user data folder.",
+    "their own fine-tunes and the statements that wait to be sent. By default it is `semiopen` in "
+    "the platform's user data folder.",
     "SEMIOPEN_PASSPHRASE_FILE": "This file holds the key store's passphrase. Without it, the "
     "passphrase is asked for on the terminal.",
     "SEMIOPEN_HSM_MODULE": "This PKCS #11 module reaches the HSM that holds the root key, in place "

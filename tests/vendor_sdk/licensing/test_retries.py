@@ -233,4 +233,4 @@ def test_commands_at_once_on_postgresql_count_each_renewal_once(office, postgres
     assert license("revoke", "Acme")["tokens"] == 1111
     assert license("grants", "Acme") == {"grants": []}
     assert [each["status"] for each in license("list")["licenses"]] == ["revoked"]
-    assert office.ledger.licenses() == []
+    assert semiopen.Licensing(office.home, ledger="home").licenses() == []

@@ -165,10 +165,10 @@ def test_the_list_keeps_used_leased_and_lost_apart_and_warns(office, run, monkey
 
 def test_a_grant_key_near_its_end_draws_a_warning(office, monkeypatch):
     now, root = time.time(), semiopen.KeyStore(office.home).catalog().signer
-    for days, expected in ((330, []), (340, ["ends"]), (370, ["ended"])):
+    for days, expected in ((330, []), (340, ["expires in 2"]), (370, ["has expired"])):
         monkeypatch.setattr(time, "time", lambda days=days: now + days * DAY)
         found = office.ledger.notices()
         assert [(each.kind, each.subject) for each in found] == [("grant_key", root)] * len(
             expected
         )
-        assert all(f" {word} on " in found[0].message for word in expected)
+        assert all(words in found[0].message for words in expected)
