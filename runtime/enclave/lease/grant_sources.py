@@ -27,6 +27,7 @@ from semiopen.formats.licensing.key_release import MAX_MESSAGE_BYTES, Challenge
 from semiopen.formats.licensing.license import Broker, read_license
 from semiopen.formats.protocols import enclave_release_protocols
 from semiopen.formats.wire.problems import Problem
+from semiopen.runtime.enclave.lease.tls import broker_context
 
 _log = logging.getLogger("semiopen.enclave")
 
@@ -71,12 +72,8 @@ class HttpGrantSource:
 
     def __init__(self, broker: Broker) -> None:
         self.url = broker.url.rstrip("/")
-        try:
-            context = ssl.create_default_context(cadata=broker.certificate)
-        except (ssl.SSLError, TypeError, ValueError):
-            raise LicenseError("The broker's certificate is not in PEM format.") from None
         self._opener = urllib.request.build_opener(
-            _NoRedirects, urllib.request.HTTPSHandler(context=context)
+            _NoRedirects, urllib.request.HTTPSHandler(context=broker_context(broker))
         )
 
     def challenge(self) -> bytes:

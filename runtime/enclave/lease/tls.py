@@ -1,4 +1,4 @@
-"""A TLS identity that is made at start and never touches a disk."""
+"""TLS contexts: one that checks a broker, and an enclave's own, which never touches a disk."""
 
 import datetime
 import os
@@ -10,6 +10,20 @@ from dataclasses import dataclass
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+
+from semiopen.formats.errors import LicenseError
+from semiopen.formats.licensing.license import Broker
+
+
+def broker_context(broker: Broker) -> ssl.SSLContext:
+    """Trusts the broker's pinned certificates alone, or the public authorities if it has none."""
+    try:
+        context = ssl.create_default_context(cadata=broker.certificate)
+    except (ssl.SSLError, TypeError, ValueError):
+        raise LicenseError("The broker's certificate is not in PEM format.") from None
+    if broker.certificate:  # Or only a self-signed one would count, before Python 3.13.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
 
 
 @dataclass(frozen=True)
