@@ -10,10 +10,11 @@ from semiopen.vendor_sdk.administration import pins, transfer
 from semiopen.vendor_sdk.administration.broker_keys import make_broker_key
 from semiopen.vendor_sdk.administration.journal import moving_licenses
 from semiopen.vendor_sdk.administration.pins import KnownBroker
-from semiopen.vendor_sdk.administration.sync import SyncResult, Target, sync_broker
+from semiopen.vendor_sdk.administration.sync import SyncResult, Target, sync_brokers
 from semiopen.vendor_sdk.administration.transfer import ExportResult, ImportResult
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.home.notices import is_in_force
+from semiopen.vendor_sdk.keys.certificates import certificates_as_pem
 from semiopen.vendor_sdk.keys.lookup import seals_named
 
 
@@ -71,36 +72,37 @@ class Administration:
             certificate: This PEM file holds the broker's TLS certificate or its private CA's.
             aliases: Licences that name one of these URLs also go to this broker, as when it is
                 behind a load balancer.
-            reopen: This says that the ledger which had the broker's licences is lost, or was
-                restored from a backup. They are then sent again, with their last synced usage.
+            reopen: This says that the ledger which had the broker's licences is lost. They are
+                then sent again, with their last synced usage.
         """
         home = self._home
-        known = pins.known_brokers(home.keyring.read_existing().catalog)
+        home.keyring.read_existing()  # Any passphrase is asked for before others must wait.
         if url is None and (fingerprint or certificate or aliases or reopen):
             raise LicenseError("These options concern one broker.", "Give its URL.")
-        if url is not None:
-            url = pins.checked_url(url)
-            known = [broker for broker in known if broker.url == url]
-        pem = None if certificate is None else pins.certificates_as_pem(certificate)
+        url = None if url is None else pins.checked_url(url)
+        typed = None if fingerprint is None else pins.checked_fingerprint(fingerprint)
+        pem = None if certificate is None else certificates_as_pem(certificate)
         names = None if aliases is None else pins.checked_urls(aliases)
-        if url is not None and fingerprint is not None:
-            pem = pem or next((broker.certificate for broker in known), None)
-            checked = pins.checked_fingerprint(fingerprint)
-            targets = [Target(url, checked, pem, names, accepts_new_ledger=True, reopen=reopen)]
-        else:
-            targets = [
-                Target(each.url, each.fingerprint, pem or each.certificate, names, reopen, reopen)
-                for each in known
-            ]
-        if not targets:
-            raise LicenseError(
-                f"No broker is known at {url}." if url else "No broker is known yet.",
-                "Run `semiopen broker init` on the broker. Then sync with its URL, and with what "
-                "that printed as --fingerprint.",
-            )
-        home.note_roles()
         with moving_licenses(home):
-            results = [sync_broker(home, target) for target in targets]
+            # Only now, since the sync that this one waited for may have changed them.
+            every = pins.known_brokers(home.keyring.read().catalog)
+            known = [broker for broker in every if url in (None, broker.url)]
+            if url is not None and typed is not None:
+                pem = pem or next((broker.certificate for broker in known), None)
+                targets = [Target(url, typed, None, pem, names, reopen)]
+            else:
+                targets = [
+                    Target(b.url, b.fingerprint, b, pem or b.certificate, names, reopen)
+                    for b in known
+                ]
+            if not targets:
+                raise LicenseError(
+                    f"No broker is known at {url}." if url else "No broker is known yet.",
+                    "Run `semiopen broker init` on the broker. Then sync with its URL, and with "
+                    "what that printed as --fingerprint.",
+                )
+            home.note_roles()
+            results = sync_brokers(home, targets)
         if all(result.error is None for result in results):
             self._warn_of_unsent()
         return results

@@ -24,10 +24,10 @@ class Fetcher:
         self, ledger: Ledger, root: PublicKey, placement: Placement, ask: Callable[[Task], Reply]
     ) -> None:
         self._ledger, self._root, self._placement, self._ask = ledger, root, placement, ask
-        self._adopted = 0
+        self.adopted = 0  # Of the unknown licences, which were issued after a backup.
 
-    def fetch(self, there: list[LicenseState], unknown: Collection[str]) -> int:
-        """Returns how many of the `unknown` licences, issued after a backup, were recovered."""
+    def fetch(self, there: list[LicenseState], unknown: Collection[str]) -> list[str]:
+        """Returns the licences of which the builder knows usage that the broker has lost."""
         fetches = [Fetch(license_id=name, usage_since=0, wants_terms=True) for name in unknown]
         with self._ledger.reading() as books:
             for state in there:
@@ -43,9 +43,10 @@ class Fetcher:
                         ),
                     )
                 )
-        short = [each for each in self._run(fetches) if each.usage_since]
-        self._run([each.model_copy(update={"usage_since": 0}) for each in short])
-        return self._adopted
+        short = self._run(fetches)
+        again = [each.model_copy(update={"usage_since": 0}) for each in short if each.usage_since]
+        ahead = [each for each in short if not each.usage_since] + self._run(again)
+        return [each.license_id for each in ahead]
 
     def _latest_change(self, account: Account) -> int:
         for since in (*(max(0, self._placement.now - span) for span in _LOOKS_BACK), 0):
@@ -59,7 +60,9 @@ class Fetcher:
         for batch in self._answers(fetches):
             checked = [CheckedCopy.check(each.account, self._root) for _, each in batch]
             spent = in_turns(self._ledger, checked, self._merge)
-            short += [f for (f, each), ours in zip(batch, spent, strict=True) if ours != each.spent]
+            for (fetch, theirs), ours in zip(batch, spent, strict=True):
+                if ours not in (None, theirs.spent):
+                    short.append(fetch)
         return short
 
     def _answers(self, fetches: list[Fetch]) -> Iterator[list[tuple[Fetch, Fetched]]]:
@@ -71,7 +74,7 @@ class Fetcher:
             fetches = fetches[len(batch) :]
 
     def _merge(self, books: Books, checked: CheckedCopy) -> int | None:
-        """Returns what the licence has then spent."""
+        """Returns what the licence has then spent, or None if it is not taken."""
         account, broker = books.account(checked.copy.license_id), self._placement.broker
         is_new = account.find_state() is None
         # Any customer could give a broker signed terms, and it would then be sent their seals.
@@ -80,5 +83,5 @@ class Fetcher:
         checked.merge_into(account)
         if is_new:
             account.move(self._placement.now, to=broker.ledger)
-            self._adopted += 1
+            self.adopted += 1
         return account.state().spent

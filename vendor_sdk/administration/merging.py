@@ -84,8 +84,9 @@ class CheckedCopy:
         account.add_nonces(copy.used_nonces, is_used=True)
         account.add_nonces(copy.unused_nonces)
         if copy.usage is not None:
-            account.merge_usage(copy.usage)
-            if account.state().spent > UNLIMITED:
+            if has_room := account.has_room_for(copy.usage):
+                account.merge_usage(copy.usage)
+            if not has_room or account.state().spent > UNLIMITED:
                 raise LicenseError(f"Licence {copy.license_id} came with impossible usage.")
         if copy.revoked_at is not None:
             account.revoke(copy.revoked_at)

@@ -52,7 +52,7 @@ class Order(Document):
     FORMAT = "semiopen.admin-order"
 
     broker: Sha256
-    ledger: RandomId | None  # None only in the first survey, which learns it.
+    ledger: RandomId | None  # None only in a survey, which learns it.
     hpke_key: _HpkeKey
     time: Count
     task_sha256: Sha256  # Of the ciphertext, so that nothing else is ever decrypted.
@@ -80,6 +80,7 @@ class Task(Document):
     keys: StoreContents | None = None
     accounts: list[AccountCopy] = Field(default_factory=list)
     fetches: list[Fetch] = Field(default_factory=list)
+    marker: RandomId | None = None
     wants_survey: bool = False
 
 
@@ -99,6 +100,7 @@ class Survey(Record):
     """What a broker has of one root's."""
 
     ledger: RandomId
+    marker: RandomId | None
     keys: list[RandomId | Sha256]
     retired: list[RandomId | Sha256]
     licenses: dict[RandomId, Holding]

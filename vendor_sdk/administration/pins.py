@@ -11,14 +11,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
-
 from semiopen.formats.errors import FormatError, LicenseError
-from semiopen.formats.files import StrPath
 from semiopen.formats.licensing.license import Broker, Terms
 from semiopen.formats.signing import PublicKey
-from semiopen.formats.text import read_carried
 from semiopen.formats.wire.connection_file import join_address
 from semiopen.vendor_sdk.keys.broker_records import BrokerKeyRecord, BrokerPin
 from semiopen.vendor_sdk.keys.keyring import Keyring
@@ -56,28 +51,45 @@ def known_brokers(catalog: Catalog) -> list[KnownBroker]:
     return sorted(_by_name(catalog).values(), key=lambda broker: (broker.url, broker.root))
 
 
-def pin(keyring: Keyring, broker: KnownBroker) -> None:
+def pin(keyring: Keyring, broker: KnownBroker, *, may_be_new: bool) -> None:
     """It takes the place of any other broker with that URL and root."""
-    catalog, now = keyring.read().catalog, int(time.time())
-    rivals = {
-        name: other
-        for name, other in _by_name(catalog).items()
-        if (other.url, other.root) == (broker.url, broker.root)
-    }
-    if list(rivals.values()) == [broker]:
-        return
-    record = BrokerKeyRecord(
-        fingerprint=broker.fingerprint,
-        root_key=catalog.roots[broker.root].public_key,
-        created=now,
-        pin=BrokerPin(
-            address=Broker(url=broker.url, certificate=broker.certificate),
-            aliases=list(broker.aliases),
-            ledger=broker.ledger,
-        ),
-    )
-    added = Catalog(broker_keys={secrets.token_hex(32): record}, retired=dict.fromkeys(rivals, now))
-    keyring.merge(StoreContents(catalog=added))
+    with keyring.changing() as change:
+        catalog, now = change.contents.catalog, int(time.time())
+        if not may_be_new:
+            _require_in(catalog, broker)
+        rivals = {
+            name: other
+            for name, other in _by_name(catalog).items()
+            if (other.url, other.root) == (broker.url, broker.root)
+        }
+        if list(rivals.values()) == [broker]:
+            return
+        record = BrokerKeyRecord(
+            fingerprint=broker.fingerprint,
+            root_key=catalog.roots[broker.root].public_key,
+            created=now,
+            pin=BrokerPin(
+                address=Broker(url=broker.url, certificate=broker.certificate),
+                aliases=list(broker.aliases),
+                ledger=broker.ledger,
+            ),
+        )
+        added = Catalog(
+            broker_keys={secrets.token_hex(32): record}, retired=dict.fromkeys(rivals, now)
+        )
+        change.contents = change.contents.merged(StoreContents(catalog=added))
+
+
+def require_pinned(keyring: Keyring, broker: KnownBroker) -> None:
+    """`forget` waits for no sync, so one that is under way must keep looking."""
+    with keyring.changing() as change:
+        _require_in(change.contents.catalog, broker)
+
+
+def _require_in(catalog: Catalog, broker: KnownBroker) -> None:
+    pinned = {(each.url, each.root, each.fingerprint) for each in _by_name(catalog).values()}
+    if (broker.url, broker.root, broker.fingerprint) not in pinned:
+        raise LicenseError(f"The broker at {broker.url} was forgotten during this sync.")
 
 
 def forget(keyring: Keyring, url: str) -> list[KnownBroker]:
@@ -111,20 +123,6 @@ def checked_fingerprint(typed: str) -> str:
             "`semiopen broker init` prints it on the broker, and is safe to repeat.",
         )
     return fingerprint
-
-
-def read_certificates(path: StrPath) -> list[x509.Certificate]:
-    try:
-        return x509.load_pem_x509_certificates(read_carried(path, 64 << 10, "The certificate"))
-    except ValueError:
-        raise FormatError(f"{path} holds no PEM certificate.") from None
-
-
-def certificates_as_pem(path: StrPath) -> str:
-    """Written out afresh, so that a private key in the same file stays behind."""
-    pem = "".join(each.public_bytes(Encoding.PEM).decode() for each in read_certificates(path))
-    Broker.from_fields({"url": "https://broker", "certificate": pem}, str(path))  # For its limit.
-    return pem
 
 
 def _plain(url: str) -> str | None:

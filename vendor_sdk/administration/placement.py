@@ -1,6 +1,7 @@
 """Which licences belong in a broker's ledger. None may ever be open in two."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from semiopen.vendor_sdk.administration.messages import Survey
@@ -40,11 +41,35 @@ class Placement:
     is_shared: bool  # The builder uses the broker's ledger.
     reopen: bool
     former_ledger: str | None  # The one that this broker was known to have.
-    other_brokers: dict[str, str]  # A URL for each ledger that another known broker has.
+    others: list[KnownBroker]  # The root's other brokers.
+    survey_of: Callable[[KnownBroker], Survey | None]  # None if that one does not answer.
     now: int
 
     def of(self, state: LicenseState) -> Place | str:
         """A string is the reason to leave the licence out."""
+        place = self._by_the_record(state)
+        if place is Place.ELSEWHERE or isinstance(place, str):
+            return place
+        is_open_there = state.terms.license_id in self.survey.licenses
+        if is_open_there or not is_in_force(state, self.now):
+            return place
+        return self._doubt(state, place) or place
+
+    def _doubt(self, state: LicenseState, place: Place) -> str | None:
+        """Why not to open it in this ledger. A restored builder does not know where it went."""
+        for other in self.others:
+            if other.ledger == self.broker.ledger:
+                # It should be there already, so it may be in a copy that only the other has.
+                if place is Place.THERE and not self.reopen and self.survey_of(other) is None:
+                    return _unanswered(other)
+            elif other.is_named_by(state.terms):
+                if (survey := self.survey_of(other)) is None:
+                    return _unanswered(other)
+                if state.terms.license_id in survey.licenses:
+                    return self._held_by(other, state)
+        return None
+
+    def _by_the_record(self, state: LicenseState) -> Place | str:
         is_held = state.terms.license_id in self.survey.licenses
         is_named = self.broker.is_named_by(state.terms)
         is_live = is_in_force(state, self.now)
@@ -68,11 +93,14 @@ class Placement:
         was_there = state.moved_to is not None and state.moved_to == self.former_ledger
         if not (is_live and (is_named or is_held or was_there)):
             return Place.ELSEWHERE
-        if not was_there and (rival := self.other_brokers.get(state.moved_to or "")):
-            return (
-                f"It is in the ledger of {rival}, which this broker does not share. If that ledger "
-                "is lost, forget that broker, and sync this one with --reopen."
-            )
+        for other in (each for each in self.others if each.ledger == state.moved_to):
+            if not was_there:
+                return self._held_by(other, state)
+            # The two shared that ledger, and only this one may have lost it.
+            if (survey := self.survey_of(other)) is None:
+                return _unanswered(other)
+            if survey.ledger == state.moved_to:
+                return self._held_by(other, state)
         if self.reopen and (is_named or was_there):
             return Place.TO_MOVE
         if state.moved_to is None:
@@ -81,3 +109,21 @@ class Placement:
                 "with --reopen if the export and any ledger that took it are lost."
             )
         return f"It moved to ledger {state.moved_to}. If that one is lost, sync with --reopen."
+
+    def _held_by(self, other: KnownBroker, state: LicenseState) -> str:
+        if state.terms.license_id in self.survey.licenses:
+            return (
+                f"It is open in both this broker's ledger and that of {other.url}, so its tokens "
+                "can be spent twice. Revoke it and issue another, or stop one broker and forget it."
+            )
+        return (
+            f"It is in the ledger of {other.url}, which this broker does not share. If that ledger "
+            "is lost, forget that broker, and sync this one with --reopen."
+        )
+
+
+def _unanswered(other: KnownBroker) -> str:
+    return (
+        f"The broker at {other.url} may have it, and does not answer. Sync again when it does, or "
+        "forget it if it is gone for good."
+    )

@@ -143,6 +143,9 @@ class Responder:
             )
         if in_turns(ledger, copies, _take):
             _log.info("Took %d licences from the builder.", len(copies))
+        if task.marker is not None:
+            with ledger.transaction() as books:
+                books.set_marker(root.fingerprint, task.marker)
         return Reply(
             order_sha256=admitted.sha256,
             fetched=self._fetch(task.fetches, root),
@@ -167,9 +170,10 @@ class Responder:
     def _survey(self, root: PublicKey) -> Survey:
         catalog, ledger = self._home.keyring.read().catalog, self._home.ledger
         with ledger.reading() as books:
-            states = books.licenses()
+            states, marker = books.licenses(), books.marker(root.fingerprint)
         return Survey(
             ledger=ledger.id,
+            marker=marker,
             keys=sorted(names_of(catalog, root.fingerprint)),
             retired=sorted(catalog.retired),
             licenses={

@@ -1,11 +1,18 @@
-"""One sync of one broker, from the builder: keys and licences go there, and usage comes back."""
+"""A sync, from the builder: keys and licences go there, and usage comes back."""
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from semiopen.formats.errors import LicenseError, MissingKeyError, SemiOpenError, SignerError
+from semiopen.formats.errors import (
+    GrantError,
+    LicenseError,
+    MissingKeyError,
+    SemiOpenError,
+    SignerError,
+)
 from semiopen.vendor_sdk.administration import pins
 from semiopen.vendor_sdk.administration.channel import Channel
 from semiopen.vendor_sdk.administration.fetching import Fetcher
@@ -19,6 +26,7 @@ from semiopen.vendor_sdk.administration.messages import (
 )
 from semiopen.vendor_sdk.administration.pins import KnownBroker
 from semiopen.vendor_sdk.administration.placement import LeftOut, Place, Placement
+from semiopen.vendor_sdk.administration.witnesses import Witnesses
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.home.notices import is_in_force
 from semiopen.vendor_sdk.keys.records import Catalog, Role, StoreContents
@@ -39,7 +47,7 @@ class SyncResult:
         fingerprint: This is the fingerprint of its key.
         ledger: This is the id of its ledger, if it answered.
         licenses: This many licences are the broker's to grant, and their usage was fetched.
-        licenses_sent: This many of them were new to it, or had been renewed or revoked.
+        licenses_sent: This many of them were new to it, renewed or revoked, or lacked usage.
         keys_sent: This many content keys and grant keys were new to it.
         retirements_sent: This many retired keys were new to it.
         left_out: These licences were meant for it, and it cannot have them.
@@ -64,99 +72,141 @@ class SyncResult:
 
 @dataclass(frozen=True)
 class Target:
-    """A broker as the vendor has described it. The broker itself tells its root and its ledger."""
+    """A broker as the vendor has described it."""
 
     url: str
     fingerprint: str
+    pin: KnownBroker | None  # None if the fingerprint was just typed.
     certificate: str | None
     aliases: tuple[str, ...] | None
-    accepts_new_ledger: bool
     reopen: bool
 
 
-def sync_broker(home: Home, target: Target) -> SyncResult:
-    result = SyncResult(target.url, target.fingerprint)
+def sync_brokers(home: Home, targets: list[Target]) -> list[SyncResult]:
+    """All get their revocations first, so that nothing slow or failing later can hold one up."""
+    results = [SyncResult(target.url, target.fingerprint) for target in targets]
+    begun = []
+    for target, result in zip(targets, results, strict=True):
+        with _noting_error(result):
+            sync = _Sync(home, target, result)
+            sync.revoke()
+            begun.append((sync, result))
+    silent = {
+        target.pin
+        for target, result in zip(targets, results, strict=True)
+        if target.pin and isinstance(result.error, GrantError)
+    }
+    for sync, result in begun:
+        with _noting_error(result):
+            sync.finish(silent, is_alone=len(begun) == 1)
+    return results
+
+
+@contextmanager
+def _noting_error(result: SyncResult) -> Iterator[None]:
     try:
-        _Sync(home, target, result).run()
+        yield
     except SemiOpenError as error:
         result.error = error
-    return result
 
 
 class _Sync:
     def __init__(self, home: Home, target: Target, result: SyncResult) -> None:
         self._keyring, self._ledger = home.keyring, home.ledger
         self._target, self._result, self._now = target, result, int(time.time())
+        self._pin = target.pin
         self._sent: set[str] = set()
         self._channel = Channel(target.url, target.fingerprint, target.certificate)
-        root = self._channel.greet().root
-        if self._keyring.roles().get(root) is not Role.BUILDER:
-            raise MissingKeyError(
-                f"The broker at {target.url} obeys root {root}, which is not this home's.",
-                "Sync from the builder, or give `broker init` this builder's --vendor-key.",
-            )
-        self._root, _ = self._keyring.signing_root(root)
+        self._root, _ = self._keyring.signing_root(self._checked_root(self._channel.greet().root))
+        self._look()
 
-    def run(self) -> None:
-        # Read before the survey, so that a broker that shares this ledger must know them all.
-        with self._ledger.reading() as books:
-            states = books.licenses()
-        survey = self._survey()
-        placement = self._placement(survey)
-        if placement.is_shared:
-            self._require_one_database(survey, states)
-        else:  # First, so that nothing that fails later can hold one up.
-            self._send_accounts(_revocations(survey, states))
-        there, moved = self._place(placement, states)
-        pins.pin(self._keyring, placement.broker)
-        self._result.licenses = len(there)
+    def revoke(self) -> None:
+        self._send_accounts(_revocations(self._survey, self._states))
+
+    def finish(self, silent: set[KnownBroker], *, is_alone: bool) -> None:
+        if not is_alone:  # Another broker's sync may have changed either ledger.
+            self._look()
+        broker, survey, states = self._broker, self._survey, self._states
+        others = [each for each in self._known() if each.url != broker.url]
+        witnesses = Witnesses(self._root, others, silent)
+        witnesses.require_one_database(broker, self._channel, self._ledger)
+        placement = Placement(
+            broker=broker,
+            survey=survey,
+            is_shared=survey.ledger == self._ledger.id,
+            reopen=self._target.reopen,
+            former_ledger=self._former_ledger,
+            others=others,
+            survey_of=witnesses.survey,
+            now=self._now,
+        )
+        there, moved = self._place(placement, witnesses, states)
+        pins.pin(self._keyring, broker, may_be_new=self._pin is None)
+        self._pin, self._result.licenses = broker, len(there)
         self._send_keys(survey, there)  # Before the licences, so that none lacks its seals.
         if not placement.is_shared:
             self._send_accounts(self._changes(survey, there, moved))
             unknown = survey.licenses.keys() - {state.terms.license_id for state in states}
             fetcher = Fetcher(self._ledger, self._root.public, placement, self._ask)
-            self._result.licenses += fetcher.fetch(there, unknown)
+            outdated = fetcher.fetch(there, unknown)
+            self._result.licenses += fetcher.adopted
+            self._send_accounts(self._copy(name, with_usage=True) for name in outdated)
+
+    def _checked_root(self, root: str) -> str:
+        """A broker's key obeys one root for life, so its word counts only until it is pinned."""
+        url, known = self._target.url, pins.known_brokers(self._keyring.read().catalog)
+        for pin in [self._pin] if self._pin else known:
+            if pin.fingerprint == self._target.fingerprint and pin.root != root:
+                raise SignerError(
+                    f"The broker at {url} is pinned for root {pin.root}, but now names {root}.",
+                    "No sound broker does that, so treat it as broken into.",
+                )
+        if self._keyring.roles().get(root) is not Role.BUILDER:
+            raise MissingKeyError(
+                f"The broker at {url} obeys root {root}, which is not this home's.",
+                "Sync from the builder, or give `broker init` this builder's --vendor-key.",
+            )
+        return root
+
+    def _known(self) -> list[KnownBroker]:
+        every = pins.known_brokers(self._keyring.read().catalog)
+        return [each for each in every if each.root == self._root.public.fingerprint]
+
+    def _require_pinned(self) -> None:
+        if self._pin is not None:
+            pins.require_pinned(self._keyring, self._pin)
 
     def _ask(self, task: Task) -> Reply:
-        return self._channel.ask(self._root, self._result.ledger, task)
+        self._require_pinned()  # After the task was made, so it has no key from after a `forget`.
+        return self._channel.ask(self._root, self._broker.ledger, task)
 
-    def _survey(self) -> Survey:
-        survey = self._ask(Task(wants_survey=True)).survey
-        if survey is None:
-            raise SignerError(f"The broker at {self._target.url} did not say what it has.")
-        self._result.ledger = survey.ledger
-        return survey
-
-    def _placement(self, survey: Survey) -> Placement:
+    def _look(self) -> None:
+        """Learn what each side has now."""
         target, root = self._target, self._root.public.fingerprint
-        known = [b for b in pins.known_brokers(self._keyring.read().catalog) if b.root == root]
-        former = next((each for each in known if each.url == target.url), None)
-        if former and former.ledger != survey.ledger and not target.accepts_new_ledger:
+        with self._ledger.reading() as books:  # First, so a shared ledger's survey has them all.
+            self._states = books.licenses()
+        self._survey = self._channel.survey(self._root)
+        ledger = self._result.ledger = self._survey.ledger
+        if target.pin and target.pin.ledger != ledger and not target.reopen:
             raise LicenseError(
-                f"The broker at {target.url} had ledger {former.ledger}, and now has "
-                f"{survey.ledger}.",
+                f"The broker at {target.url} had ledger {target.pin.ledger}, and now has {ledger}.",
                 "Check its SEMIOPEN_LEDGER. If the earlier ledger is lost, give the broker's URL "
                 "and --reopen.",
             )
+        former = next((each for each in self._known() if each.url == target.url), None)
         aliases = (former.aliases if former else ()) if target.aliases is None else target.aliases
-        broker = KnownBroker(
-            target.url, target.fingerprint, root, survey.ledger, aliases, target.certificate
-        )
-        return Placement(
-            broker=broker,
-            survey=survey,
-            is_shared=survey.ledger == self._ledger.id,
-            reopen=target.reopen,
-            former_ledger=former.ledger if former else None,
-            other_brokers={each.ledger: each.url for each in known if each is not former},
-            now=self._now,
+        self._former_ledger = former.ledger if former else None
+        self._broker = KnownBroker(
+            target.url, target.fingerprint, root, ledger, aliases, target.certificate
         )
 
     def _place(
-        self, placement: Placement, states: list[LicenseState]
+        self, placement: Placement, witnesses: Witnesses, states: list[LicenseState]
     ) -> tuple[list[LicenseState], set[str]]:
         """The licences that are now the broker's, and the ids of those that have just moved."""
         places = {state.terms.license_id: placement.of(state) for state in states}
+        placement = replace(placement, survey_of=witnesses.surveys.get)  # No waiting under a lock.
+        self._require_pinned()
 
         def move(books: Books, license_id: str) -> None:
             account = books.account(license_id)
@@ -177,18 +227,6 @@ class _Sync:
             elif place is not Place.ELSEWHERE:
                 there.append(state)
         return there, {name for name, place in places.items() if place is Place.TO_MOVE}
-
-    def _require_one_database(self, survey: Survey, states: list[LicenseState]) -> None:
-        """A restored copy of a ledger has its id, but what is written to one misses the other."""
-        for state in states:
-            is_open = state.signed_by == self._root.public.fingerprint and state.moved_at is None
-            if is_open and survey.licenses.get(state.terms.license_id) != Holding.of(state):
-                raise LicenseError(
-                    f"The ledger in {self._ledger.where} has the id of the broker's, but they "
-                    f"differ on licence {state.terms.license_id}.",
-                    "If it has just been changed, sync again. Otherwise this ledger is only a "
-                    "copy, so give the brokers' database as --ledger.",
-                )
 
     def _send_keys(self, survey: Survey, there: list[LicenseState]) -> None:
         root = self._root.public.fingerprint
@@ -230,9 +268,12 @@ class _Sync:
             held = survey.licenses.get(license_id := state.terms.license_id)
             needs_usage = held is None or license_id in moved or self._target.reopen
             if needs_usage or (held and held.terms_sha256 != Holding.of(state).terms_sha256):
-                with self._ledger.reading() as books:
-                    exported = books.account(license_id).exported()
-                yield AccountCopy.of(license_id, exported, exported.usage if needs_usage else None)
+                yield self._copy(license_id, with_usage=needs_usage)
+
+    def _copy(self, license_id: str, *, with_usage: bool) -> AccountCopy:
+        with self._ledger.reading() as books:
+            exported = books.account(license_id).exported()
+        return AccountCopy.of(license_id, exported, exported.usage if with_usage else None)
 
     def _send_accounts(self, copies: Iterable[AccountCopy]) -> None:
         for batch in _batches((copy, len(copy.to_bytes())) for copy in copies):

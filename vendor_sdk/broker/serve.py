@@ -10,11 +10,11 @@ from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.wire.connection_file import is_loopback, join_address
 from semiopen.runtime.process.hardening import forbid_memory_dumps
 from semiopen.runtime.process.sockets import accept_in_background, address_of, listening
-from semiopen.vendor_sdk.administration.pins import read_certificates
 from semiopen.vendor_sdk.administration.responder import Responder
 from semiopen.vendor_sdk.broker.watch import Watch
 from semiopen.vendor_sdk.granting.granter import Granter
 from semiopen.vendor_sdk.home.home import Home
+from semiopen.vendor_sdk.keys.certificates import read_certificates
 
 _log = logging.getLogger("semiopen.broker")
 

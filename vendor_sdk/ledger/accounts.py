@@ -25,6 +25,8 @@ from semiopen.vendor_sdk.ledger.usage_records import (
 
 # A simulated enclave can claim any count. With this cap, totals stay exact in every JSON reader.
 _MOST_SPENT_ON_CLAIMS = 2**52
+# No total of a licence is more than twice one of the sums that this caps, so each fits in 64 bits.
+_MOST_IN_A_SUM = 2**61
 
 
 class Account(Entry):
@@ -108,6 +110,18 @@ class Account(Entry):
             enclaves=self._enclaves(enclaves.c.changed_at >= unix_time),
             reports=[Report(**_without_licence(row)) for row in self._database.execute(since)],
         )
+
+    def has_room_for(self, usage: AccountUsage) -> bool:
+        """Whether the licence's counts could still be added up after `merge_usage`."""
+        for column, added in (
+            (enclaves.c.granted, sum(each.granted for each in usage.enclaves)),
+            (reports.c.used, sum(each.used for each in usage.reports)),
+        ):
+            query = sql.select(sql.func.sum(sql.cast(column, sql.Double)))
+            own = query.where(column.table.c.license_id == self.license_id)
+            if added and added + (self._database.scalar(own) or 0) > _MOST_IN_A_SUM:
+                return False
+        return True
 
     def merge_usage(self, usage: AccountUsage) -> None:
         """Take in what another copy of this account knows. Either copy may be the older."""

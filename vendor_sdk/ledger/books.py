@@ -3,7 +3,7 @@
 import sqlalchemy as sql
 
 from semiopen.vendor_sdk.ledger.accounts import Account
-from semiopen.vendor_sdk.ledger.databases.inserts import insert_missing
+from semiopen.vendor_sdk.ledger.databases.inserts import insert_missing, insert_or_replace
 from semiopen.vendor_sdk.ledger.records import (
     AttackResult,
     AuditNote,
@@ -17,6 +17,7 @@ from semiopen.vendor_sdk.ledger.schema import (
     enclaves,
     grants,
     licenses,
+    markers,
     pushes,
     retirements,
     revisions,
@@ -71,6 +72,15 @@ class Books:
         self.database.execute(
             insert_missing(self.database, roles), {"root": root, "role": str(role)}
         )
+
+    def marker(self, root: str) -> str | None:
+        found: str | None = self.database.scalar(sql.select(markers.c.marker).filter_by(root=root))
+        return found
+
+    def set_marker(self, root: str, marker: str) -> None:
+        """Whoever then reads a new, random marker has this very database, and not a copy."""
+        row = {"root": root, "marker": marker}
+        self.database.execute(insert_or_replace(self.database, markers), row)
 
     def retire(self, seal_id: str, when: int) -> None:
         """For the brokers that share this ledger, whose own key stores may not know yet."""

@@ -47,6 +47,13 @@ roles = Table(
     Column("root", String, primary_key=True),
     Column("role", String, primary_key=True),  # Of a home that has used this ledger.
 )
+# A restored copy of a ledger has its id. Only what is written later tells the two apart.
+markers = Table(
+    "markers",
+    metadata,
+    Column("root", String, primary_key=True),
+    Column("marker", String, nullable=False),  # Random, from that root's latest sync.
+)
 retirements = Table(
     "retirements",
     metadata,

@@ -7,14 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
-
 from semiopen.formats.errors import LicenseError, SemiOpenWarning
 from semiopen.formats.files import StrPath
 from semiopen.formats.licensing.license import MAX_BROKERS, Broker
-from semiopen.formats.text import read_carried
 from semiopen.formats.wire.connection_file import is_loopback
+from semiopen.vendor_sdk.keys.certificates import certificates_as_pem
 
 _NO_CERTIFICATE = "none"
 
@@ -38,7 +35,8 @@ class BrokerOptions:
             if url.rstrip("/") in (earlier.rstrip("/") for earlier in listed[:place]):
                 raise LicenseError(f"The broker {url} is named twice.")
         paths = [files] if isinstance(files, str | os.PathLike) else files or ()
-        return cls(listed, list(map(_read_certificate, paths)))
+        pems = [None if path == _NO_CERTIFICATE else certificates_as_pem(path) for path in paths]
+        return cls(listed, pems)
 
     def __bool__(self) -> bool:
         return bool(self.urls or self.certificates)
@@ -91,15 +89,3 @@ def _check_address(url: str) -> None:
             SemiOpenWarning,
             stacklevel=3,
         )
-
-
-def _read_certificate(file: StrPath) -> str | None:
-    if file == _NO_CERTIFICATE:
-        return None
-    data = read_carried(file, 32 << 10, "The broker's certificate")
-    try:
-        found = x509.load_pem_x509_certificates(data)
-    except ValueError:
-        raise LicenseError(f"{file} holds no PEM certificate.") from None
-    # Written out afresh, so that a private key in the same file stays behind.
-    return "".join(each.public_bytes(Encoding.PEM).decode() for each in found)

@@ -10,14 +10,14 @@ import pytest
 
 import semiopen
 from semiopen.formats.signing import SigningKey
-from semiopen.vendor_sdk.administration import messages
+from semiopen.vendor_sdk.administration import messages, sync
 from semiopen.vendor_sdk.administration.channel import Channel
 from semiopen.vendor_sdk.administration.merging import AccountCopy
 from semiopen.vendor_sdk.administration.messages import Fetched, Task
 from semiopen.vendor_sdk.administration.responder import Responder
 from semiopen.vendor_sdk.broker import http_gate
 from semiopen.vendor_sdk.keys.records import Catalog, StoreContents
-from semiopen.vendor_sdk.ledger.usage_records import AccountUsage, EnclaveUsage
+from semiopen.vendor_sdk.ledger.usage_records import AccountUsage, EnclaveUsage, Report
 from support.fleet import states
 
 
@@ -111,7 +111,7 @@ def test_an_order_that_was_held_back_or_whose_task_was_changed_is_refused(fleet,
 
 def test_only_the_pinned_root_is_obeyed_and_only_for_this_ledger(fleet):
     broker = fleet.start()
-    with pytest.raises(semiopen.GrantError, match=r"answered 403\. The order is signed by key"):
+    with pytest.raises(semiopen.GrantError, match=r"answered 403\. .* not its root's"):
         ask(fleet, broker, Task(wants_survey=True), root=SigningKey.generate())
     keys = fleet.builder._home.keyring.for_broker(semiopen.inspect(fleet.package).package_id)
     with pytest.raises(semiopen.LicenseError, match="for another ledger"):
@@ -196,6 +196,70 @@ def test_a_replaced_key_is_obeyed_no_more(fleet):
     fleet.sync(broker, ok=False)
     fleet.join(broker)
     assert [each.fingerprint for each in fleet.administration.brokers()] == [broker.fingerprint]
+
+
+def test_a_pinned_broker_cannot_switch_to_the_builders_other_root(fleet, monkeypatch):
+    broker = fleet.start()
+    fleet.join(broker)
+    pins, keys = fleet.administration.brokers(), broker._home.keyring.read().secrets
+    other, _ = (store := semiopen.KeyStore(fleet.new_path("other"))).create()
+    store.backup(backup := fleet.new_path("backup"))
+    with pytest.warns(semiopen.SemiOpenWarning, match="still signs with"):
+        semiopen.KeyStore().restore(backup)
+    root, named = fleet.builder._home.find_root(other), Responder._key_named
+    monkeypatch.setattr(Responder, "_key_named", lambda *given: (named(*given)[0], root))
+    for attempt in (fleet.sync, fleet.join):
+        assert f"now names {other}" in attempt(broker, ok=False).error.message
+    assert (fleet.administration.brokers(), broker._home.keyring.read().secrets) == (pins, keys)
+
+
+@pytest.mark.parametrize("step", ["_place", "pin", "_send_keys"])
+def test_a_sync_under_way_does_not_undo_a_forget(fleet, monkeypatch, step):
+    broker = fleet.start()
+    fleet.join(broker)
+    license_id, _ = fleet.issue(broker)
+    owner, keys = sync.pins if step == "pin" else sync._Sync, broker._home.keyring.read().secrets
+    go_on = getattr(owner, step)
+
+    def forgetting(*args, **kwargs):
+        type(fleet.administration)(fleet.builder_home).forget_broker(broker.url)
+        semiopen.KeyStore().rotate()
+        return go_on(*args, **kwargs)
+
+    monkeypatch.setattr(owner, step, forgetting)
+    assert "was forgotten" in fleet.sync(broker, ok=False).error.message
+    assert (fleet.administration.brokers(), broker._home.keyring.read().secrets) == ([], keys)
+    assert (states(fleet.builder)[license_id].moved_at is None) == (step == "_place")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("enclaves", "reports", "is_returned"),
+    [(1100, 0, False), (1100, 1, True), (200, 1, True), (1, 200, True)],
+)
+def test_no_usage_is_taken_that_could_not_be_added_up(
+    fleet, monkeypatch, enclaves, reports, is_returned
+):
+    broker, most = fleet.start(), 2**53 - 1
+    license_id, _ = fleet.issue(broker)
+    fleet.join(broker)
+    counts = {"key": b"", "leases": 1, "granted": most, "returned": most if is_returned else None}
+    results = []
+    for turn in range(2):
+        names = [f"{turn}{number:063x}" for number in range(enclaves)]
+        usage = AccountUsage(
+            enclaves=[EnclaveUsage(enclave=name, **counts) for name in names],
+            reports=[
+                Report(enclave=name, is_statement=False, reported_at=when, used=most)
+                for name in names
+                for when in range(reports)
+            ],
+        )
+        copy = AccountCopy(license_id=license_id, revoked_at=None, usage=usage)
+        monkeypatch.setattr(Responder, "_fetch", lambda *_, c=copy: [Fetched(account=c, spent=0)])
+        results += fleet.administration.sync()
+    assert results[0].ok == (enclaves < 1100), "what fits once must not fit again and again"
+    assert "impossible usage" in results[1].error.message
 
 
 def test_a_broker_that_lies_harms_only_its_own_licences(fleet, monkeypatch):

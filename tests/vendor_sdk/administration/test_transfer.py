@@ -4,11 +4,15 @@ import base64
 import itertools
 import json
 import shutil
+import warnings
 
 import pytest
+from filelock import FileLock
 
 import semiopen
+from semiopen.vendor_sdk.administration import journal
 from semiopen.vendor_sdk.administration.administration import Administration
+from semiopen.vendor_sdk.home.home import Home
 from support.fleet import states
 from support.killing import killed_at
 from support.processes import cli, cli_json
@@ -59,6 +63,31 @@ def test_after_a_kill_at_any_step_the_retry_loses_nothing_and_opens_nothing_twic
         if not was_killed:
             break
     assert True in was_stranded, "some kill came between the move and the file"
+
+
+def test_only_its_own_ledger_ends_an_export_that_was_cut_short(fleet, monkeypatch):
+    license_id, _ = fleet.issue(URL)
+    with monkeypatch.context() as patch:
+        patch.setattr(journal.Journal, "publish", lambda *_: None)
+        patch.setattr(journal.Journal, "close", lambda _: [])
+        fleet.administration.export_keys(fleet.package, fleet.new_path("export"))
+    other = Home(fleet.builder_home)
+    other.ledger = Home(fleet.new_path("other")).ledger
+    with pytest.warns(semiopen.SemiOpenWarning, match="cut short"), journal.moving_licenses(other):
+        assert states(fleet.builder)[license_id].moved_at
+    export = fleet.administration.export_keys(fleet.package, fleet.new_path("export"))
+    assert export.moved == [license_id]
+    assert not [*fleet.folder.glob(".export-*"), *fleet.builder_home.glob("unfinished-*")]
+
+
+def test_an_export_says_that_it_waits_for_a_sync(fleet, monkeypatch):
+    monkeypatch.setattr(journal, "_QUIET_SECONDS", 0)
+    said = []
+    with FileLock(fleet.builder_home / "moving.lock") as lock, warnings.catch_warnings():
+        warnings.simplefilter("always", semiopen.SemiOpenWarning)
+        warnings.showwarning = lambda message, *_: (said.append(str(message)), lock.release())
+        fleet.administration.export_keys(fleet.package, fleet.new_path("export"))
+    assert said == [f"Waiting for another sync or export in {fleet.builder_home} to end."]
 
 
 def test_air_gapped_licences_move_only_when_asked_and_then_keep_travelling(fleet):

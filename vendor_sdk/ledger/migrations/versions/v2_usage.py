@@ -65,6 +65,11 @@ def _add_tables() -> None:
         "roles", Column("root", String, primary_key=True), Column("role", String, primary_key=True)
     )
     op.create_table(
+        "markers",
+        Column("root", String, primary_key=True),
+        Column("marker", String, nullable=False),
+    )
+    op.create_table(
         "retirements",
         Column("seal_id", String, primary_key=True),
         Column("retired_at", Integer, nullable=False),
