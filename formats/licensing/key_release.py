@@ -174,6 +174,12 @@ class Statement(Document):
     usage: Envelope
 
 
+class Receipt(OpenRecord):
+    """A broker's word that the ledger has taken a statement."""
+
+    returned_tokens: Count
+
+
 class GrantKeyCertificate(Document):
     """Signed by the root: this key may sign grants between these Unix times."""
 

@@ -32,11 +32,13 @@ def run_enclave(
     listeners: Sequence[socket.socket],
     monitoring: socket.socket | None,
     on_ready: Callable[[], None],
+    *,
+    is_patient: bool = False,
 ) -> None:
     """Serve until interrupted, or until the lease ends, which raises LicenseError."""
     leasing = Leasing(identity, source)
     try:
-        resources = Resources(_start(identity, leasing), limits, leasing.meter)
+        resources = Resources(_start(identity, leasing, is_patient), limits, leasing.meter)
         server = Server(resources, identity, leasing, access_token)
         try:
             for listener in listeners:
@@ -60,8 +62,8 @@ def run_enclave(
             raise
 
 
-def _start(identity: Identity, leasing: Leasing) -> Engine:
-    key = _aside(leasing.start, may_be_left=True)
+def _start(identity: Identity, leasing: Leasing, is_patient: bool) -> Engine:
+    key = _aside(lambda: leasing.start(is_patient=is_patient), may_be_left=True)
     return _aside(lambda: _unseal(identity, key), may_be_left=False)
 
 

@@ -70,12 +70,14 @@ def serve(
     image_root: PublicKey | None,
     pinned_root: PublicKey | None = None,
     own_keys: Callable[[str], GrantSource] | None = None,
+    is_patient: bool = False,
 ) -> None:
     """Serve until interrupted or the lease ends.
 
     `image_root` is measured with this code, and `pinned_root` is the operator's word. With no
     licence, `own_keys` gives the grant source for a seal's id. A statement that no broker takes
-    is kept in the folder `statements`.
+    is kept in the folder `statements`. An enclave that `is_patient` never gives up on its first
+    grant.
     """
     limits = options.limits
     forbid_memory_dumps()
@@ -100,7 +102,9 @@ def serve(
                 _log.info("Health and metrics are at http://%s/.", address_of(monitoring))
             _log.info("Ready on %s. Clients need %s.", ", ".join(described.addresses), path)
 
-        run_enclave(identity, source, limits, token, listeners, monitoring, on_ready)
+        run_enclave(
+            identity, source, limits, token, listeners, monitoring, on_ready, is_patient=is_patient
+        )
 
 
 def describe_enclave(

@@ -5,7 +5,7 @@ import sys
 from dataclasses import fields, replace
 from pathlib import Path
 
-from semiopen.formats.errors import SemiOpenError
+from semiopen.formats.errors import SemiOpenError, SourceError
 from semiopen.formats.files import read_given, user_path
 from semiopen.formats.licensing.license import read_license
 from semiopen.formats.signing import PublicKey
@@ -24,7 +24,10 @@ def main(root_key: Path) -> None:
             )
             # An image has no home, and this is the one folder that it must be able to write.
             statements = user_path(options.connection_file).absolute().parent / "statements"
-            serve(_for_either_route(options), statements=statements, image_root=root)
+            # The unit limits its starts, and a failure that costs no token must not use one up.
+            serve(
+                _for_either_route(options), statements=statements, image_root=root, is_patient=True
+            )
     except (SemiOpenError, OSError) as error:
         sys.exit(one_line(f"Error: {error}"))
 
@@ -34,7 +37,10 @@ def _for_either_route(options: ServeOptions) -> ServeOptions:
     has_route = options.exchange is not None or options.broker is not None
     if has_route or options.license is None or read_license(options.license).terms.broker:
         return options
-    return replace(options, exchange=user_path(options.connection_file).parent / "exchange")
+    exchange = user_path(options.connection_file).parent / "exchange"
+    if exchange.is_symlink():  # It is the host's, and could lead to any folder of the VM.
+        raise SourceError(f"{exchange} is a link.", "Replace it with a folder, or remove it.")
+    return replace(options, exchange=exchange)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -24,5 +24,5 @@ def send_statements(
         )
     if folder is not None and not user_path(folder).is_dir():
         raise SourceError(f"There is no folder {folder}.")
-    kept_in = statements_folder() if folder is None else user_path(folder)
+    kept_in = statements_folder() if folder is None else user_path(folder).resolve()
     return Brokers(license, licensed, broker, kept_in).send_kept()

@@ -5,22 +5,25 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from semiopen.formats.errors import GrantError, OutageError, ProtocolError, SemiOpenError
 from semiopen.formats.files import StrPath, user_path
-from semiopen.formats.licensing.key_release import Answer, Check, Failure, RefusalError
+from semiopen.formats.licensing.key_release import Answer, Challenge, Check, RefusalError
 from semiopen.formats.licensing.license import License, read_license
+from semiopen.formats.protocols import Offer, agree, enclave_release_protocols
 from semiopen.runtime.enclave.lease.failover import Failover
 from semiopen.runtime.enclave.lease.grant_sources import (
     CHALLENGE_SECONDS,
     GRANT_SECONDS,
     STATEMENT_SECONDS,
     HttpGrantSource,
+    PartlyRefusedError,
     SilenceError,
     StatementRefusedError,
+    is_stale,
 )
 from semiopen.runtime.enclave.lease.statements import Outbox, Settlement
 
@@ -28,8 +31,6 @@ _log = logging.getLogger("semiopen.enclave")
 
 _FIRST_CONTACT_SECONDS = 5  # Silence for longer is taken for a wrong address.
 _RETRY_SECONDS = 0.5
-# One broker may lack the licence, the right time, the keys or the chip maker's certificates.
-_OWN_FAULTS = {Check.LICENSE, Check.NONCE, Check.PACKAGE, Check.AUTHENTICITY}
 
 _Reply = TypeVar("_Reply")
 
@@ -49,12 +50,19 @@ class Brokers:
         self._sending_kept = threading.Lock()
         self._has_made_contact = self._has_been_granted = self._has_reported = False
         self._last_exchange: Failover[HttpGrantSource, Any] | None = None
+        self._issuer: HttpGrantSource | None = None  # Of the last nonce, until that gets a grant.
+        # Each copy of a request that was not refused may have been debited, and its answer lost.
+        self._unrefused = 0
+        self._counting = threading.Lock()
 
     def challenge(self) -> bytes:
+        # With the wrong ledger or the wrong time, a broker gives nonces that no other takes.
+        self._sources = sorted(self._sources, key=lambda each: each is self._issuer)
         give_up = time.monotonic() + _FIRST_CONTACT_SECONDS
         while True:
             try:
-                return self._ask(self._failover(HttpGrantSource.challenge), CHALLENGE_SECONDS)
+                self._issuer, offer = self._ask(self._failover(self._offer), CHALLENGE_SECONDS)
+                return offer
             except SilenceError as error:
                 if self._has_made_contact:
                     raise
@@ -68,16 +76,20 @@ class Brokers:
             self._send_earlier()  # The licence may have no other tokens.
         self._last_exchange = failover = self._failover(lambda one: self._decision(one, request))
         try:
-            answer = self._ask(failover, GRANT_SECONDS)
+            _, answer = self._ask(failover, GRANT_SECONDS)
         except RefusalError as refusal:
             answer = Answer(failures=refusal.failures)
-        self._has_been_granted |= answer.granted is not None
+        if answer.granted is not None:
+            self._has_been_granted, self._issuer = True, None
         if not is_first and self._outbox.kept():
             threading.Thread(target=self._send_earlier, daemon=True).start()
         return answer.to_bytes()
 
     def report(self, statement: bytes) -> None:
-        self._has_reported = True
+        with self._counting:
+            self._has_reported = True
+            if not self._unrefused:
+                return
         try:
             path = self._outbox.keep(statement)
             fate = f"Its statement is kept as {path}, for the next enclave to send."
@@ -97,12 +109,24 @@ class Brokers:
     def send_kept(self) -> Settlement:
         return self._outbox.send_kept(self._deliver)
 
+    def _offer(self, source: HttpGrantSource) -> bytes:
+        challenge, what = source.challenge(), f"The challenge of {source.url}"
+        spoken = enclave_release_protocols(self._license.terms.is_simulated)
+        agree("enclave", spoken, "broker", Offer.parse(challenge, what).protocols)
+        Challenge.parse(challenge, what)
+        return challenge
+
     def _decision(self, source: HttpGrantSource, request: bytes) -> Answer:
-        if self._has_reported:  # A first lease that came after the statement would be lost.
-            raise GrantError("The enclave has stopped.")
+        with self._counting:
+            if self._has_reported:  # A first lease that came after the statement would be lost.
+                raise GrantError("The enclave has stopped.")
+            self._unrefused += 1
         answer = Answer.parse(source.exchange(request), f"The answer of {source.url}")
-        if answer.granted is None and _checks(answer.failures) <= _OWN_FAULTS:
-            raise RefusalError(answer.failures)
+        if answer.granted is None:
+            with self._counting:
+                self._unrefused -= 1
+            if _may_be_own_fault({failure.check for failure in answer.failures}):
+                raise RefusalError(answer.failures)
         return answer
 
     def _send_earlier(self) -> None:
@@ -122,7 +146,9 @@ class Brokers:
         self._follow_file()
         return Failover(self._sources, ask)
 
-    def _ask(self, failover: Failover[HttpGrantSource, _Reply], seconds: float) -> _Reply:
+    def _ask(
+        self, failover: Failover[HttpGrantSource, _Reply], seconds: float
+    ) -> tuple[HttpGrantSource, _Reply]:
         if (found := failover.first_reply(seconds)) is None:
             failures = failover.failures
             hung = [each.url for each in failover.peers if each not in failures]
@@ -132,7 +158,7 @@ class Brokers:
             raise error
         self._has_made_contact = True
         self._sources = sorted(self._sources, key=lambda each: each is not found[0])
-        return found[1]
+        return found
 
     def _sources_of(self, license: License) -> list[HttpGrantSource]:
         """In an order of its own, which spreads a customer's enclaves among the brokers."""
@@ -163,8 +189,13 @@ class Brokers:
             _log.warning("%s The brokers stay as they were.", error.message)
 
 
-def _checks(failures: Iterable[Failure]) -> set[int]:
-    return {failure.check for failure in failures}
+def _may_be_own_fault(checks: set[int]) -> bool:
+    """One broker may lack the licence, the keys, the right time or the chip maker's certificates.
+
+    Without the first two it cannot repeat a stored answer, so its other checks mean nothing.
+    """
+    lacks_records = bool(checks & {Check.LICENSE, Check.PACKAGE})
+    return lacks_records or checks <= {Check.NONCE, Check.AUTHENTICITY}
 
 
 def _most_telling(errors: list[SemiOpenError]) -> SemiOpenError:
@@ -172,18 +203,16 @@ def _most_telling(errors: list[SemiOpenError]) -> SemiOpenError:
     refusals = [each for each in errors if isinstance(each, RefusalError)]
     refusals.sort(key=lambda each: len(each.failures))
     for error in errors:  # The enclave can mend these itself, with a new request.
-        is_stale = isinstance(error, RefusalError) and _checks(error.failures) == {Check.NONCE}
-        if is_stale or isinstance(error, ProtocolError):
+        if is_stale(error) or isinstance(error, ProtocolError):
             return error
     said = " ".join(sorted({each.message for each in errors}))
     hint = next((each.hint for each in errors if each.hint), None)
     kinds = {type(each) for each in errors}
+    if StatementRefusedError in kinds:
+        return (StatementRefusedError if len(kinds) == 1 else PartlyRefusedError)(said, hint)
     # A broker that is down might not refuse, so its return is worth waiting for.
     if OutageError in kinds or (SilenceError in kinds and refusals):
         return OutageError(said, hint)
     if refusals:
         return refusals[0]
-    for kind in (StatementRefusedError, SilenceError):
-        if kind in kinds:
-            return kind(said, hint)
-    return GrantError(said, hint)
+    return (SilenceError if SilenceError in kinds else GrantError)(said, hint)

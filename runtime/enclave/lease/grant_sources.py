@@ -1,5 +1,6 @@
 """Ways to carry a request to the vendor and bring the answer back. None of them is trusted."""
 
+import contextlib
 import http.client
 import logging
 import os
@@ -10,6 +11,7 @@ import ssl
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -23,7 +25,13 @@ from semiopen.formats.errors import (
     SourceError,
 )
 from semiopen.formats.files import StrPath, read_capped, write_private
-from semiopen.formats.licensing.key_release import MAX_MESSAGE_BYTES, Challenge
+from semiopen.formats.licensing.key_release import (
+    MAX_MESSAGE_BYTES,
+    Challenge,
+    Check,
+    Receipt,
+    RefusalError,
+)
 from semiopen.formats.licensing.license import Broker, read_license
 from semiopen.formats.protocols import enclave_release_protocols
 from semiopen.formats.wire.problems import Problem
@@ -49,7 +57,14 @@ class GrantSource(Protocol):
         """The `Answer` to a `Request`."""
 
     def report(self, statement: bytes) -> None:
-        """Pass on the `Statement` of an enclave that is stopping."""
+        """Pass on the `Statement` of an enclave that is stopping, and has made a request."""
+
+
+def is_stale(error: Exception) -> bool:
+    """Whether it is a refusal that a new nonce may mend."""
+    checks = {each.check for each in error.failures} if isinstance(error, RefusalError) else set()
+    # A broker fetches no chip maker's certificates for a request whose nonce it has refused.
+    return checks - {Check.AUTHENTICITY} == {Check.NONCE}
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -63,6 +78,10 @@ class SilenceError(OutageError):
 
 class StatementRefusedError(GrantError):
     """The broker read a statement, and its ledger would not take it."""
+
+
+class PartlyRefusedError(OutageError):
+    """A broker refused a statement, but another that might take it did not say."""
 
 
 class HttpGrantSource:
@@ -83,7 +102,8 @@ class HttpGrantSource:
         return self._post("grant", request, GRANT_SECONDS)
 
     def report(self, statement: bytes) -> None:
-        self._post("statement", statement, STATEMENT_SECONDS)
+        reply = self._post("statement", statement, STATEMENT_SECONDS)
+        Receipt.parse(reply, f"The receipt of {self.url}")
 
     def inquire(self, inquiry: bytes) -> bytes:
         """The `Standing` for a signed `Inquiry`."""
@@ -169,7 +189,8 @@ class FileGrantSource:
 
     def exchange(self, request: bytes) -> bytes:
         request_path, answer_path = self._folder / "request.json", self._folder / "answer.json"
-        _record(self._asked, self._nonce)
+        with _if_possible():
+            _record(self._asked, self._nonce)
         write_private(request_path, request)
         _log.info("Send %s to the vendor, and save the answer as %s.", request_path, answer_path)
         size = None
@@ -180,10 +201,13 @@ class FileGrantSource:
             if self._has_reported:  # An answer that comes now is for the next enclave.
                 request_path.unlink(missing_ok=True)
                 raise LicenseError("The enclave has stopped.")
-        read_path = answer_path.replace(self._folder / "answer.read.json")
-        request_path.unlink(missing_ok=True)
-        _record(self._used, self._nonce)
-        return _read(read_path, MAX_MESSAGE_BYTES)
+        try:
+            return _read(answer_path, MAX_MESSAGE_BYTES)
+        finally:
+            with _if_possible():
+                request_path.unlink(missing_ok=True)
+                answer_path.replace(self._folder / "answer.read.json")
+                _record(self._used, self._nonce)
 
     def report(self, statement: bytes) -> None:
         self._has_reported = True
@@ -191,6 +215,15 @@ class FileGrantSource:
         write_private(path, statement)
         (self._folder / "request.json").unlink(missing_ok=True)
         _log.info("Send %s to the vendor to have the unused tokens returned.", path)
+
+
+@contextlib.contextmanager
+def _if_possible() -> Iterator[None]:
+    """An answer may have taken days to come, so no failure to keep house may cost it."""
+    try:
+        yield
+    except (SemiOpenError, OSError) as error:
+        _log.warning("The exchange folder could not be brought up to date: %s", error)
 
 
 def _nonces_in(record: Path) -> list[str]:
@@ -214,6 +247,6 @@ def _read(path: Path, max_bytes: int) -> bytes:
 
 def _size(path: Path) -> int | None:
     try:
-        return path.stat().st_size
+        return path.lstat().st_size
     except FileNotFoundError:
         return None

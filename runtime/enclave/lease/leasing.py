@@ -20,7 +20,7 @@ from semiopen.formats.licensing.key_release import (
     Statement,
     Usage,
 )
-from semiopen.runtime.enclave.lease.grant_sources import GrantSource
+from semiopen.runtime.enclave.lease.grant_sources import GrantSource, is_stale
 from semiopen.runtime.enclave.lease.key_request import Identity, KeyRequest, ReleasedKey
 from semiopen.runtime.enclave.lease.meter import OUTAGE_SECONDS, Meter, steady_clock
 
@@ -29,6 +29,7 @@ _log = logging.getLogger("semiopen.enclave")
 _MAX_PAUSE_SECONDS = 60.0
 _FIRST_RETRIES = 4
 _FIRST_PAUSE_SECONDS = 0.5
+_PATIENT_PAUSE_SECONDS = 15.0
 
 
 class Leasing:
@@ -39,14 +40,16 @@ class Leasing:
         self._challenge = b""
         self._asked_at = 0.0
         self._has_asked = False
-        self._unrefused = 0  # Any of these requests may have been debited, and its answer lost.
         self._key_sha256: bytes | None = None
         self.meter = Meter(can_wait=not source.is_manual)
         self.granted: SignedGrant | None = None
 
-    def start(self) -> bytes:
-        """Get the first grant and keep it renewed. Returns the content key."""
-        released = self._first_grant()
+    def start(self, *, is_patient: bool = False) -> bytes:
+        """Get the first grant and keep it renewed. Returns the content key.
+
+        One that `is_patient` asks until it is granted or stopped, whatever goes wrong.
+        """
+        released = self._first_grant(is_patient)
         if self.meter.has_ended:
             raise LicenseError("The grant came too late: its lease has ended.", "Start again.")
         if (lease := released.grant.lease) is not None:
@@ -57,7 +60,7 @@ class Leasing:
     def stop(self) -> None:
         """Hand back what is left. It is safe to repeat, since the ledger takes a statement once."""
         used = self.meter.close()
-        if self._identity.license is None or not self._unrefused:
+        if self._identity.license is None or not self._has_asked:
             return
         license_id = self._identity.license.terms.license_id
         usage = self._identity.key.sign(Usage(license_id=license_id, used_tokens=used))
@@ -66,27 +69,33 @@ class Leasing:
         except (SemiOpenError, OSError) as error:
             _log.warning("The lease's unused tokens have not been returned. %s", error)
 
-    def _first_grant(self) -> ReleasedKey:
-        retries = _FIRST_RETRIES if self._identity.license else 0
+    def _first_grant(self, is_patient: bool) -> ReleasedKey:
+        license = self._identity.license
+        retries = _FIRST_RETRIES if license else 0
+        new_nonces = max(1, len(license.terms.brokers)) if license else 0
         give_up, said = steady_clock() + OUTAGE_SECONDS, ""
         while True:
+            pause = _FIRST_PAUSE_SECONDS
             try:
                 return self._ask()
-            except (LicenseError, ProtocolError):
-                raise
-            except OutageError as error:
-                if steady_clock() >= give_up or self.meter.has_ended:
-                    raise
-                if said != error.message:
-                    _log.warning("%s The enclave keeps trying.", said := error.message)
             except SemiOpenError as error:
-                if self._source.is_manual and self._has_asked:
+                if self.meter.has_ended:
+                    raise
+                may_repeat = self._has_asked and not isinstance(error, LicenseError | ProtocolError)
+                is_brief = isinstance(error, OutageError) and steady_clock() < give_up
+                if self._source.is_manual and may_repeat:
                     _log.warning("%s", error)  # A wrong answer must not cost a request of days.
-                elif retries and self._has_asked and not isinstance(error, RefusalError):
+                elif new_nonces and is_stale(error):
+                    new_nonces -= 1
+                elif retries and may_repeat and not isinstance(error, RefusalError | OutageError):
                     retries -= 1
+                elif is_brief or is_patient:
+                    if said != error.message:
+                        _log.warning("%s The enclave keeps trying.", said := error.message)
+                    pause = pause if is_brief else _PATIENT_PAUSE_SECONDS
                 else:
                     raise
-            self.meter.pause(_FIRST_PAUSE_SECONDS)
+            self.meter.pause(pause)
 
     def _renew(self, longest_pause: float) -> None:
         pause = _FIRST_PAUSE_SECONDS
@@ -124,9 +133,8 @@ class Leasing:
                 self._challenge = b""
                 raise
             self._challenge = b""
-        self._has_asked = True
         # In this order, so that `stop` either knows of the request or prevents it.
-        self._unrefused += 1
+        self._has_asked = True
         if self.meter.has_ended:
             raise LicenseError("The enclave has stopped.")
         try:
@@ -137,7 +145,6 @@ class Leasing:
         try:
             released = self._pending.accept(answer)
         except RefusalError as refusal:
-            self._unrefused -= 1
             if any(failure.check == Check.NONCE for failure in refusal.failures):
                 self._pending = None
             raise
@@ -156,6 +163,5 @@ class Leasing:
 
 
 def _may_pass(error: Exception) -> bool:
-    if isinstance(error, RefusalError):  # A nonce goes stale in a long outage.
-        return all(failure.check == Check.NONCE for failure in error.failures)
-    return isinstance(error, OutageError | OSError)
+    # A nonce goes stale in a long outage.
+    return is_stale(error) or isinstance(error, OutageError | OSError)

@@ -1,6 +1,7 @@
 """Statements on disk, from before the first attempt to send one until a broker has taken it."""
 
 import contextlib
+import errno
 import hashlib
 import logging
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 from semiopen.formats.errors import SemiOpenError
 from semiopen.formats.files import read_capped, write_private
 from semiopen.formats.licensing.key_release import MAX_MESSAGE_BYTES, Statement
-from semiopen.runtime.enclave.lease.grant_sources import StatementRefusedError
+from semiopen.runtime.enclave.lease.grant_sources import PartlyRefusedError, StatementRefusedError
 
 _log = logging.getLogger("semiopen.enclave")
 
@@ -39,6 +40,7 @@ class Outbox:
         signer = Statement.parse(statement, "The statement").usage.signatures[0].keyid
         name = hashlib.sha256(signer.encode()).hexdigest()[:16]
         path = self._folder / f"{self._license_id}-{name}.json"
+        self._require_no_link()
         for folder in (self._folder.parent, self._folder):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         write_private(path, statement)
@@ -46,6 +48,7 @@ class Outbox:
 
     def kept(self) -> list[Path]:
         with contextlib.suppress(OSError):
+            self._require_no_link()
             return sorted(self._folder.glob(f"{self._license_id}-*.json"))
         return []
 
@@ -65,7 +68,13 @@ class Outbox:
                 break
         return done
 
+    def _require_no_link(self) -> None:
+        """The folder may be the host's, and a link could lead to any folder of the VM."""
+        if self._folder.is_symlink():
+            raise OSError(errno.ELOOP, "A link is in the folder's place", str(self._folder))
+
     def _send(self, path: Path, send: Callable[[bytes], object], done: Settlement) -> None:
+        self._require_no_link()
         try:
             # The folder may be the host's, so nothing but a statement is ever passed on.
             data = read_capped(path, MAX_MESSAGE_BYTES, follow_links=False)
@@ -75,8 +84,9 @@ class Outbox:
             return
         try:
             send(statement.to_bytes())
-        except StatementRefusedError as error:
-            if abs(time.time() - path.stat().st_mtime) > _OVERTAKING_SECONDS:
+        except (StatementRefusedError, PartlyRefusedError) as error:  # The next may be taken.
+            is_old = abs(time.time() - path.lstat().st_mtime) > _OVERTAKING_SECONDS
+            if is_old and isinstance(error, StatementRefusedError):
                 self._set_aside(path, error, done)
             else:
                 done.kept += 1

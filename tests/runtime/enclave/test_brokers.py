@@ -12,13 +12,14 @@ import pytest
 import semiopen
 from semiopen.formats.errors import GrantError, OutageError
 from semiopen.formats.home import statements_folder
-from semiopen.formats.licensing.key_release import Answer, Failure, Request, Statement
+from semiopen.formats.licensing.key_release import Answer, Challenge, Failure, Request, Statement
 from semiopen.formats.licensing.license import read_license
 from semiopen.formats.signing import Envelope
 from semiopen.formats.wire.problems import Problem
 from semiopen.runtime.enclave.lease import brokers, failover, leasing as leases, meter
 from semiopen.runtime.enclave.lease.brokers import Brokers
 from semiopen.runtime.enclave.lease.leasing import Leasing
+from semiopen.vendor_sdk.granting.nonces import new_nonce
 from support.deployment import deployed, free_port
 from support.processes import wait_until
 from support.requests import Asker, granter_of
@@ -144,7 +145,7 @@ def kept():
     "fault",
     [
         *("hang", "drop", "cut", problem(503), problem(429), (502, b"<html>"), (200, b"<html>")),
-        *(problem(400, "protocol"), refusal(1), refusal(5, 7), refusal(9)),
+        *(problem(400, "protocol"), refusal(1), refusal(5, 7, 14), refusal(9)),
     ],
     ids=str,
 )
@@ -161,6 +162,56 @@ def test_one_call_fails_over_debits_once_and_stays(site, fronts, enclave, fault,
     assert (ill.asked, well.asked[-2:]) == (["challenge", "grant"], ["challenge", "grant"])
     assert len(site.ledger.grants(license_id)) == 2
     assert counts(site, license_id) == (0, leasing.meter.tokens_left)
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize("fault", ["ledger", "clock", "no broker", "too new"])
+def test_a_faulty_broker_that_answers_challenges_loses_its_place(
+    site, fronts, enclave, tmp_path, fault, is_running
+):
+    ill = fronts[0]
+    license_id, path = issue(site, fronts[:2])
+    leasing = enclave(path)
+    if is_running:
+        leasing.start()
+    if fault == "ledger":
+        ill.granter = granter_of(semiopen.Licensing(tmp_path / "other"))
+    elif fault == "clock":
+        nonce = new_nonce(ill.granter._ledger.nonce_key, int(time.time()) - 3600)
+        ill.granter.challenge = lambda: Challenge(nonce=nonce)
+        ill.fault, ill.faulty_routes = problem(503), ["grant"]
+    else:
+        ill.fault = 200, b'{"status": "ok"}' if fault == "no broker" else b'{"protocols": [99]}'
+    if not is_running:
+        leasing.start()
+    use(leasing, 9000)
+    leasing.stop()
+    assert (ill.asked.count("challenge"), counts(site, license_id)) == (1 + is_running, (9000, 0))
+
+
+@pytest.mark.parametrize("checks", [[5], [5, 9]])
+def test_a_start_takes_one_new_nonce_for_each_broker(site, fronts, enclave, checks):
+    for front in fronts:
+        front.fault, front.faulty_routes = refusal(*checks), ["grant"]
+    with pytest.raises(semiopen.RefusalError, match="Check 5"):
+        enclave(issue(site, fronts)[1]).start()
+    assert [each.asked.count("challenge") for each in fronts] == [2, 1, 1]
+
+
+@pytest.mark.parametrize("fault", ["drop", "cut"])
+@pytest.mark.parametrize("checks", [[5, 7, 14], [3], [5]])
+def test_one_brokers_refusal_does_not_hide_anothers_lost_grant(
+    site, fronts, enclave, fault, checks
+):
+    license_id, path = issue(site, fronts[:2])
+    for front, its in zip(fronts, (fault, refusal(*checks)), strict=False):
+        front.fault, front.faulty_routes = its, ["grant"]
+    leasing = enclave(path)
+    with pytest.raises(GrantError):
+        leasing._ask()
+    assert counts(site, license_id) == (0, 8192)
+    leasing.stop()
+    assert counts(site, license_id) == (0, 0)
 
 
 def test_a_frozen_broker_does_not_hide_another_ones_return(site, fronts, enclave, monkeypatch):
@@ -190,8 +241,11 @@ def test_enclaves_spread_among_the_brokers(site, fronts):
 def test_a_real_refusal_is_taken_from_the_first_broker(site, fronts, enclave):
     license_id, path = issue(site, fronts)
     site.ledger.revoke(license_id)
+    leasing = enclave(path)
     with pytest.raises(semiopen.RefusalError, match="revoked"):
-        enclave(path).start()
+        leasing.start()
+    leasing.stop()
+    assert kept() == []
     assert [each.asked for each in fronts] == [["challenge", "grant"], [], []]
 
 
@@ -228,6 +282,23 @@ def test_a_start_rides_out_an_outage_but_not_a_wrong_address(site, fronts, encla
         front.fault = fault
     starting.join(30)
     assert leasing.meter.tokens_left == 8192
+
+
+def test_a_patient_start_outlasts_every_failure(site, fronts, enclave, monkeypatch, caplog):
+    monkeypatch.setattr(leases, "OUTAGE_SECONDS", 0)
+    monkeypatch.setattr(leases, "_PATIENT_PAUSE_SECONDS", 0.02)
+    front = fronts[0]
+    front.fault, leasing = "drop", enclave(issue(site, [front])[1])
+    starting = threading.Thread(target=leasing.start, kwargs={"is_patient": True})
+    starting.start()
+    for fault in (problem(503), (404, b"No such page"), refusal(14), None):
+        wait_until(lambda goal=len(front.asked) + 6: len(front.asked) >= goal)  # noqa: B008
+        front.fault = fault
+        if fault == refusal(14):
+            front.faulty_routes = ["grant"]
+    starting.join(30)
+    assert leasing.meter.tokens_left == 8192
+    assert caplog.text.count("answered 503. Not now. The enclave keeps trying.") == 1
 
 
 def test_an_older_broker_that_takes_over_gets_an_older_request(site, fronts, enclave):
@@ -352,6 +423,38 @@ def test_what_the_ledger_will_never_take_is_set_aside(site, fronts, enclave, tmp
     front.asked.clear()
     assert [semiopen.send_statements(path).refused for _ in range(2)] == [3, 0]
     assert (kept(), front.asked) == ([".refused"] * 3, ["statement"])
+
+
+@pytest.mark.parametrize("fault", ["drop", (404, b"No such page"), (200, b"{}")], ids=str)
+def test_a_statement_stays_until_one_broker_takes_it_or_all_refuse(site, fronts, enclave, fault):
+    license_id, path = issue(site, fronts[:2])
+    pair = enclave(path), enclave(path)
+    for leasing in pair:
+        leasing._ask()
+    fronts[0].fault, fronts[1].fault = problem(403, "grant"), fault
+    for leasing in pair:
+        leasing.stop()
+    for statement in statements_folder().iterdir():
+        os.utime(statement, (0, time.time() - 3600))
+    fronts[0].asked.clear()
+    assert semiopen.send_statements(path).kept == 2
+    assert fronts[0].asked == ["statement"] * 2, "nor does it hold up the next"
+    fronts[1].fault = None
+    assert (semiopen.send_statements(path).sent, counts(site, license_id)) == (2, (0, 0))
+
+
+def test_a_link_in_place_of_the_folder_is_not_followed(site, fronts, enclave, tmp_path, caplog):
+    license_id, path = issue(site, fronts[:1])
+    (private := tmp_path / "private").mkdir()
+    (own := private / f"{license_id}-own.json").write_text("mine")
+    statements_folder().symlink_to(private)
+    leasing = enclave(path)
+    leasing._ask()
+    fronts[0].fault = problem(503)
+    leasing.stop()
+    assert list(private.iterdir()) == [own]
+    assert "A link is in the folder's place" in caplog.text
+    assert semiopen.send_statements(path, statements_folder()).refused == 1, "unless it is named"
 
 
 def test_a_statement_is_sent_though_it_cannot_be_kept(site, fronts, enclave):

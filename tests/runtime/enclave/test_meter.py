@@ -272,6 +272,21 @@ def test_a_restart_loop_uses_up_no_nonce_and_only_an_answer_does(site, monkeypat
         start()
 
 
+@pytest.mark.parametrize("blocked", ["answer.read.json", "used-nonces.txt"])
+def test_a_carried_answer_counts_though_its_folder_cannot_be_written(
+    site, tmp_path, monkeypatch, blocked
+):
+    def carry(_):
+        if not (tmp_path / "answer.json").exists():
+            site.ledger.grant(tmp_path / "request.json", tmp_path / "answer.json")
+            (tmp_path / blocked).mkdir()
+
+    _, path = site.issue(broker=None)
+    leasing = Leasing(Asker(site, path).identity, FileGrantSource(tmp_path, path))
+    monkeypatch.setattr(time, "sleep", carry)
+    assert leasing._ask().grant.lease.tokens == 100_000
+
+
 @pytest.mark.parametrize(("offered", "version"), [([1], 1), ([1, 2], 1), ([1, 2, 3, 9], 2)])
 def test_a_request_has_a_demand_just_when_its_protocol_does(site, offered, version):
     asker = Asker(site, site.issue()[1])
