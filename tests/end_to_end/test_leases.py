@@ -115,6 +115,34 @@ def test_statements_are_kept_through_an_outage_by_every_kind_of_enclave(site, st
     assert (after.stop(), counts(site, license_id)) == (0, (63, 0))
 
 
+def test_a_bundle_waits_for_its_broker_until_stopped_and_follows_no_link(site, tmp_path):
+    root = tmp_path / "root.pem"
+    root.write_text(semiopen.KeyStore(site.builder_home).public_key())
+    program = (
+        "import pathlib; from semiopen.runtime.enclave.entry_points import bundled\n"
+        "from semiopen.runtime.enclave.lease import brokers\n"
+        "brokers._FIRST_CONTACT_SECONDS = 0; bundled.main(pathlib.Path('root.pem'))"
+    )
+
+    def start(**terms):
+        command = [sys.executable, "-c", program, site.package, "--listen", "127.0.0.1:0"]
+        command += ["--license", site.issue(**terms)[1]]
+        return subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+
+    def log_until_stopped(enclave):
+        with enclave:
+            said = next(line for line in enclave.stderr if "simulated" not in line)
+            if "Error:" not in said:
+                enclave.terminate()
+        return enclave.returncode, said
+
+    status, said = log_until_stopped(start(broker=f"http://127.0.0.1:{free_port()}"))
+    assert (status, said.endswith("refused. The enclave keeps trying.\n")) == (0, True)
+    (tmp_path / "exchange").symlink_to(site.folder)
+    status, said = log_until_stopped(start(broker=None))
+    assert (status, "exchange is a link" in said) == (1, True)
+
+
 # Signals from inside each of these functions. One that is deaf swallows any exception, as
 # libraries with native code do.
 _STOP_IN = """
