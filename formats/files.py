@@ -10,12 +10,15 @@ import secrets
 import shutil
 import stat
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import IO
 
 from semiopen.formats.errors import FormatError, SemiOpenError, SourceError
 
 StrPath = str | os.PathLike[str]
+Content = bytes | Callable[[IO[bytes]], None]  # One that writes it may be called twice.
 
 LFS_POINTER = "is a Git LFS pointer, not the file"
 PULL_FROM_LFS = "Install Git LFS, and run `git lfs pull` in the clone."
@@ -159,7 +162,7 @@ def rewrite(path: Path, data: bytes) -> None:
     _write_whole(path, data, True, stat.S_IMODE(path.stat().st_mode))
 
 
-def write_private(path: Path, data: bytes, *, replace: bool = True) -> None:
+def write_private(path: Path, data: Content, *, replace: bool = True) -> None:
     """Write an owner-only file so that a crash leaves all of the old bytes or all of the new."""
     _write_whole(path, data, replace, 0o600)
 
@@ -169,7 +172,7 @@ def write_public(path: Path, data: bytes) -> None:
     _write_whole(path, data, False, 0o644)
 
 
-def _write_whole(path: Path, data: bytes, replace: bool, mode: int) -> None:
+def _write_whole(path: Path, data: Content, replace: bool, mode: int) -> None:
     """A kill leaves no part of a file under its name, and seldom a hidden copy.
 
     Such a copy goes with the next write to its folder.
@@ -189,7 +192,7 @@ def _write_whole(path: Path, data: bytes, replace: bool, mode: int) -> None:
     sync(path.parent)
 
 
-def _link_nameless(stack: ExitStack, path: Path, data: bytes, mode: int) -> bool:
+def _link_nameless(stack: ExitStack, path: Path, data: Content, mode: int) -> bool:
     """Write a file that has no name until it is whole. False if the system cannot."""
     try:
         descriptors = os.open("/proc/self/fd", os.O_RDONLY)
@@ -201,14 +204,18 @@ def _link_nameless(stack: ExitStack, path: Path, data: bytes, mode: int) -> bool
     return _link(str(descriptor), path, descriptors)
 
 
-def _fill(stack: ExitStack, descriptor: int, data: bytes, mode: int) -> None:
+def _fill(stack: ExitStack, descriptor: int, data: Content, mode: int) -> None:
     stack.callback(os.close, descriptor)
     with suppress(OSError):  # Where nothing can be locked, nothing is taken for abandoned.
         fcntl.flock(descriptor, fcntl.LOCK_EX)
     if mode != 0o600:
         with suppress(PermissionError):  # FAT has no modes.
             os.fchmod(descriptor, mode)
-    write_at(descriptor, memoryview(data), 0)
+    with open(descriptor, "wb", closefd=False) as file:
+        if callable(data):
+            data(file)
+        else:
+            file.write(data)
     os.fsync(descriptor)
 
 

@@ -1,16 +1,23 @@
-"""A home's keys and ledger in one file: a key store, with the ledger among its secrets."""
+"""Backing a home's keys and ledger up, and merging a backup into a home."""
 
 import contextlib
 import functools
+import tempfile
 import warnings
+from collections.abc import Iterator
+from pathlib import Path
 
-from semiopen.formats.errors import KeyStoreError, SemiOpenWarning
+from semiopen.formats.errors import KeyStoreError, LicenseError, SemiOpenWarning
 from semiopen.formats.files import StrPath, user_path
+from semiopen.vendor_sdk.home.backup_files import (
+    Unpack,
+    damaged_ledger,
+    read_backup_file,
+    write_backup_file,
+)
 from semiopen.vendor_sdk.home.home import Home, root_in
 from semiopen.vendor_sdk.keys.records import Role, StoreContents
 from semiopen.vendor_sdk.keys.vault import Vault, read_passphrase
-
-_LEDGER = "ledger"
 
 
 def write_backup(
@@ -22,45 +29,55 @@ def write_backup(
         backup.prepare()  # Before the store is parsed, so that their memory does not add up.
     home.keyring.read_existing()
     backup.passphrase = backup.passphrase or home.keyring.passphrase
-    # The ledger first: a licence enters it after its holder key is stored, so none lacks its key.
-    ledger = {} if keys_only else _ledger_as_a_secret(home)
-    contents = home.keyring.read_existing().merged(StoreContents(secrets=ledger))
-    try:
-        backup.write(contents, replace=False)
-    except OSError as error:
-        raise KeyStoreError(
-            f"The backup {path} cannot be written: {error.strerror}.", "Choose a new file name."
-        ) from None
+    # Not in the home, since a backup is most wanted when that disk is full or failing.
+    with tempfile.TemporaryDirectory(prefix="semiopen-backup-") as folder:
+        # The ledger first: a licence enters it after its holder key is stored, so none lacks that.
+        ledger = None if keys_only else _copy_ledger(home, Path(folder))
+        keys = home.keyring.read_existing()
+        try:
+            write_backup_file(backup, keys, ledger)
+        except OSError as error:
+            raise KeyStoreError(
+                f"The backup {path} cannot be written: {error.strerror}.", "Choose a new file name."
+            ) from None
 
 
-def _ledger_as_a_secret(home: Home) -> dict[str, bytes]:
+def _copy_ledger(home: Home, folder: Path) -> Path | None:
     # Imported only once the passphrases' keys are derived, so that their memory is free again.
     from semiopen.vendor_sdk.ledger.snapshots import take_snapshot
 
     ledger = home.find_ledger()
-    return {_LEDGER: take_snapshot(ledger)} if ledger else {}
+    return take_snapshot(ledger, folder) if ledger else None
+
+
+@contextlib.contextmanager
+def _merging_ledger(home: Home, backup: StoreContents, unpack: Unpack | None) -> Iterator[int]:
+    """Gives the number of licences that are new. Nothing is merged if the block raises."""
+    from semiopen.vendor_sdk.ledger.snapshots import open_snapshot, restoring
+
+    if unpack is None:
+        yield 0
+        return
+    with tempfile.TemporaryDirectory(prefix="semiopen-restore-") as folder:
+        try:
+            find_root = functools.partial(root_in, backup.catalog)
+            snapshot = open_snapshot(Path(folder), unpack, find_root)
+        except LicenseError as error:
+            raise damaged_ledger(error.message) from None
+        with restoring(home.ledger, snapshot) as opened:
+            yield opened
+    home.note_roles()
 
 
 def restore_backup(
     home: Home, path: StrPath, passphrase_file: StrPath | None, keys_only: bool = False
 ) -> int:
-    from semiopen.vendor_sdk.ledger.snapshots import restoring
-
     backup = Vault(user_path(path), passphrase_file or home.keyring.passphrase_file, is_backup=True)
-    whole = backup.read()
-    secrets = dict(whole.secrets)
+    whole, unpack = read_backup_file(backup)
     home.keyring.read()  # Asks for any passphrase now, not while the ledger is locked.
     _refuse_other_role(home, whole)
-    snapshot = secrets.pop(_LEDGER, b"")
-    merging: contextlib.AbstractContextManager[int] = contextlib.nullcontext(0)
-    if has_ledger := snapshot and not keys_only:
-        merging = restoring(home.ledger, snapshot, functools.partial(root_in, whole.catalog))
-    with merging as opened:
-        added = home.keyring.restore(
-            StoreContents(catalog=whole.catalog, secrets=secrets), backup.passphrase
-        )
-    if has_ledger:
-        home.note_roles()
+    with _merging_ledger(home, whole, None if keys_only else unpack) as opened:
+        added = home.keyring.restore(whole, backup.passphrase)
     notes = []
     if opened:
         notes.append(

@@ -82,21 +82,24 @@ class Vault:
 
     def peek(self) -> VaultFile:
         """The file with its secrets undecoded, so no passphrase is asked for."""
-        file = self._parse()
+        file = self.parse()
         for fingerprint, root in file.catalog.roots.items():
             if PublicKey(root.public_key).fingerprint != fingerprint:
                 raise self._damaged()
         return file
 
     def read(self) -> StoreContents:
-        return self.decode(self._parse())
+        return self.decode(self.parse())
 
     def write(self, contents: StoreContents, *, replace: bool = True) -> None:
+        write_private(self.path, self.to_bytes(contents), replace=replace)
+
+    def to_bytes(self, contents: StoreContents) -> bytes:
         file = self._kind.model_construct(**dict(self.encode(contents)))
         data = file.to_bytes(indent=1)
         if len(data) > MAX_FILE_BYTES:
             raise KeyStoreError(f"{self.path} would pass the limit of {MAX_FILE_BYTES:,} bytes.")
-        write_private(self.path, data, replace=replace)
+        return data
 
     def decode(self, file: VaultFile) -> StoreContents:
         if file.locked is not None:
@@ -125,10 +128,11 @@ class Vault:
         locked = _Locked(salt=salt, nonce=nonce, ciphertext=ciphertext)
         return VaultFile(catalog=contents.catalog, locked=locked)
 
-    def _parse(self) -> _File:
+    def parse(self, data: bytes | None = None) -> VaultFile:
+        """The file's own bytes, unless they were taken out of an archive."""
         try:
-            data = as_utf8(read_capped(self.path, MAX_FILE_BYTES))
-            fields = parse_json_object(data, str(self.path))
+            data = read_capped(self.path, MAX_FILE_BYTES) if data is None else data
+            fields = parse_json_object(as_utf8(data), str(self.path))
             # A plain copy of a store serves as a backup, but a backup is no store.
             kind = _File if fields.get("format") == _File.FORMAT else self._kind
             return kind.from_fields(fields, str(self.path))

@@ -1,20 +1,16 @@
 """Copying a ledger for a backup, and merging such a copy back in.
 
-A snapshot is a compressed SQLite file, whatever database it was taken from. It has no answers,
+A snapshot is a SQLite file, whatever database it was taken from. It has no answers,
 which serve only an enclave that is waiting for one now.
 """
 
-import tempfile
-import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy as sql
 
-from semiopen.formats.errors import KeyStoreError, LicenseError
-from semiopen.formats.files import write_private
 from semiopen.vendor_sdk.ledger import schema
 from semiopen.vendor_sdk.ledger.books import Books
 from semiopen.vendor_sdk.ledger.copying import CONTENTS, copy_identity, copy_missing_rows
@@ -23,7 +19,6 @@ from semiopen.vendor_sdk.ledger.ledger import Ledger
 from semiopen.vendor_sdk.ledger.states import FindRoot
 from semiopen.vendor_sdk.ledger.usage_records import EnclaveUsage
 
-_PIECE_BYTES = 1 << 20
 _MERGED_BY_UNION = (
     schema.grants,
     schema.retirements,
@@ -34,46 +29,34 @@ _MERGED_BY_UNION = (
 _Logged = Counter[tuple[str, str]]  # Tokens in the log of grants, by licence and enclave.
 
 
-def take_snapshot(ledger: Ledger) -> bytes:
-    """Only the compressed copy is ever in memory. A damaged ledger raises."""
+def take_snapshot(ledger: Ledger, folder: Path) -> Path:
+    """Copy it into an empty folder, and return the file. A damaged ledger raises."""
     with ledger.reading() as books:
         books.check_whole()
-    # Not in the home, since a backup is most wanted when that disk is full or failing.
-    with tempfile.TemporaryDirectory(prefix="semiopen-backup-") as name:
-        folder = Path(name)
-        if isinstance(ledger.database, SqliteFile):
-            ledger.database.copy_to(ledger_path(folder))
-        else:
-            with Ledger(folder).transaction() as copy, ledger.reading() as live:
-                tables = (table for table in CONTENTS if table is not schema.answers)
-                copy_missing_rows(live.database, copy.database, tables)
-                copy_identity(live.database, copy.database)
-        compressor = zlib.compressobj()
-        with ledger_path(folder).open("rb") as file:
-            pieces = iter(lambda: file.read(_PIECE_BYTES), b"")
-            return b"".join([*map(compressor.compress, pieces), compressor.flush()])
+    if isinstance(ledger.database, SqliteFile):
+        ledger.database.copy_to(ledger_path(folder))
+    else:
+        with Ledger(folder).transaction() as copy, ledger.reading() as live:
+            tables = (table for table in CONTENTS if table is not schema.answers)
+            copy_missing_rows(live.database, copy.database, tables)
+            copy_identity(live.database, copy.database)
+    return ledger_path(folder)
+
+
+def open_snapshot(folder: Path, unpack: Callable[[Path], None], find_root: FindRoot) -> Ledger:
+    """It is migrated and checked in an empty folder. `find_root` knows the backup's own roots."""
+    unpack(ledger_path(folder))
+    snapshot = Ledger(folder, None, find_root)
+    with snapshot.reading() as books:
+        books.check_whole()
+    return snapshot
 
 
 @contextmanager
-def restoring(ledger: Ledger, snapshot: bytes, find_root: FindRoot) -> Iterator[int]:
-    """Merge a snapshot in, unless the block raises. Gives the number of licences that are new.
-
-    `find_root` knows the backup's own roots.
-    """
-    with tempfile.TemporaryDirectory(prefix="semiopen-restore-") as name:
-        try:
-            write_private(ledger_path(Path(name)), zlib.decompress(snapshot))
-            copy = Ledger(Path(name), None, find_root)  # This migrates it.
-            with copy.reading() as theirs:
-                theirs.check_whole()
-        except (zlib.error, LicenseError) as error:
-            reason = getattr(error, "message", error)
-            raise KeyStoreError(
-                f"The backup's ledger is damaged. {reason}",
-                "Restore an earlier backup, or only the keys of this one with --keys-only.",
-            ) from None
-        with copy.reading() as theirs, ledger.transaction() as ours:
-            yield _merge(ours, theirs)
+def restoring(ledger: Ledger, snapshot: Ledger) -> Iterator[int]:
+    """Merge a snapshot in, unless the block raises. Gives the number of licences that are new."""
+    with snapshot.reading() as theirs, ledger.transaction() as ours:
+        yield _merge(ours, theirs)
 
 
 def _merge(ours: Books, theirs: Books) -> int:

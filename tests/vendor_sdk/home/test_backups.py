@@ -1,9 +1,14 @@
 """The ledger in a backup."""
 
+import base64
+import gzip
+import json
 import time
 import warnings
+import zipfile
 
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 import semiopen
 from semiopen import KeyStore, Licensing
@@ -124,21 +129,51 @@ def test_a_renewal_that_a_restore_forgot_blocks_no_later_export(site, asker, tmp
     assert KeyStore(site.broker_home).catalog().retired
 
 
-def test_a_passphrase_covers_the_ledger(site, asker, tmp_path):
+def members(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def test_the_ledger_opens_as_the_specification_says_and_a_passphrase_covers_it(
+    site, asker, tmp_path
+):
+    plain = members(back_up(site))
+    secret = base64.b64decode(json.loads(plain["keys.json"])["unlocked"]["secrets"]["ledger_key"])
+    opened = AESGCM(secret[:32]).decrypt(bytes(12), plain["ledger"] + secret[32:], None)
+    assert gzip.decompress(opened).startswith(b"SQLite format 3")
+
     (tmp_path / "passphrase").write_text("words")
     secret = {"backup_passphrase_file": tmp_path / "passphrase"}
-    assert b'"ledger"' in back_up(site).read_bytes()
     locked = back_up(site, **secret)
-    assert b'"ledger"' not in locked.read_bytes()
-    locked.write_text(locked.read_text(), "utf-16")
+    assert b"ledger_key" not in locked.read_bytes()
     with pytest.warns(semiopen.SemiOpenWarning, match="Licences restored: 1"):
         KeyStore(tmp_path / "twin").restore(locked, **secret)
     assert books(tmp_path / "twin") == books(site.builder_home)
+    keys = back_up(site, keys_only=True, **secret)
+    keys.write_text(keys.read_text(), "utf-16")
+    assert KeyStore(tmp_path / "keys").restore(keys, **secret) == 4
+
+
+def test_a_damaged_backup_changes_nothing_and_may_still_give_its_keys(site, asker, tmp_path):
+    path, fresh = back_up(site), KeyStore(tmp_path / "fresh")
+    whole, keys = path.read_bytes(), members(path)["keys.json"]
+    path.write_bytes(whole[:-30])
+    with pytest.raises(semiopen.KeyStoreError, match="cut short"):
+        fresh.restore(path)
+    with zipfile.ZipFile(swapped := tmp_path / "swapped", "w") as archive:
+        archive.writestr("ledger", members(back_up(site))["ledger"])
+        archive.writestr("keys.json", keys)
+    path.write_bytes(whole[:200] + bytes([whole[200] ^ 1]) + whole[201:])
+    for damaged in (path, swapped):
+        with pytest.raises(semiopen.KeyStoreError, match="--keys-only"):
+            fresh.restore(damaged)
+    assert not (tmp_path / "fresh/keys/keystore.json").exists()
+    assert fresh.restore(path, keys_only=True) == 4
 
 
 def test_a_store_serves_as_a_backup_but_not_the_reverse(site, asker, tmp_path):
     store = site.builder_home / "keys/keystore.json"
     assert KeyStore(tmp_path / "clean").restore(store) == 4
-    back_up(site).replace(store)
+    back_up(site, keys_only=True).replace(store)
     with pytest.raises(semiopen.KeyStoreError, match="keys restore"):
         KeyStore(site.builder_home).catalog()

@@ -2,7 +2,9 @@
 
 import base64
 import functools
+import gzip
 import hashlib
+import io
 import itertools
 import json
 import os
@@ -12,7 +14,7 @@ import shutil
 import signal
 import time
 import warnings
-import zlib
+import zipfile
 from contextlib import suppress
 
 import pkcs11
@@ -75,13 +77,18 @@ def key_for(salt):
 
 
 def layers_of(data):
-    """These bytes, and all that base64, zlib or the tests' passphrase would make of any part."""
+    """These bytes, and all that base64, zip or the tests' passphrase would make of any part."""
     yield data
     for text in re.findall(rb"[A-Za-z0-9+/]{40,}={0,2}", data):
         with suppress(ValueError):
             yield from layers_of(base64.b64decode(text))
-    with suppress(zlib.error):
-        yield from layers_of(zlib.decompress(data))
+    if data.startswith(b"PK\3\4"):
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        yield from (keys := list(layers_of(archive.read("keys.json"))))
+        (found,) = re.findall(rb'"ledger_key": ?"(.+?)"', b"".join(keys))
+        key, tag = base64.b64decode(found)[:32], base64.b64decode(found)[32:]
+        ledger = AESGCM(key).decrypt(bytes(12), archive.read("ledger") + tag, None)
+        yield from layers_of(gzip.decompress(ledger))
     if data.startswith(b'{\n "format"') and (locked := json.loads(data).get("locked")):
         salt, nonce, text = (base64.b64decode(locked[n]) for n in ("salt", "nonce", "ciphertext"))
         yield from layers_of(AESGCM(key_for(salt)).decrypt(nonce, text, b"semiopen.keystore.v1"))

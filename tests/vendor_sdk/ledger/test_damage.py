@@ -13,7 +13,6 @@ from semiopen import KeyStore, LicenseError, Licensing
 from semiopen.formats.licensing.key_release import Inquiry
 from semiopen.formats.licensing.license import read_license, terms_sha256
 from semiopen.formats.signing import SigningKey
-from semiopen.vendor_sdk.ledger import snapshots
 from support.killing import killed_at
 from support.metered import Metered, counts
 from support.requests import Asker
@@ -201,13 +200,3 @@ def test_a_bill_warns_of_reports_that_do_not_add_up_and_of_unchecked_terms(site,
     (site.broker_home / "keys").rename(site.folder / "aside")
     with pytest.warns(semiopen.SemiOpenWarning, match="no root of this home has signed: 1"):
         site.ledger.usage()
-
-
-def test_the_keys_of_a_backup_can_be_had_without_its_ledger(site, monkeypatch):
-    site.issue()
-    monkeypatch.setattr(snapshots, "take_snapshot", lambda _: b"damaged")
-    KeyStore(site.broker_home).backup(site.folder / "backup")
-    fresh = KeyStore(site.folder / "fresh")
-    with pytest.raises(semiopen.KeyStoreError, match="--keys-only"):
-        fresh.restore(site.folder / "backup")
-    assert fresh.restore(site.folder / "backup", keys_only=True) == 2
