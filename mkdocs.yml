@@ -92,6 +92,7 @@ nav:
       - vendor/image.md
       - vendor/bundle.md
       - vendor/versions.md
+      - vendor/marking.md
   - For customers:
       - customer/loading.md
       - customer/verify.md
@@ -128,6 +129,7 @@ nav:
       - results/scale.md
       - results/solid.md
       - results/audit.md
+      - results/marking.md
       - results/fine-tuning.md
       - results/families.md
       - results/vllm.md

@@ -71,6 +71,8 @@ from .vendor_sdk.ledger.records import (
     LicenseUsage as LicenseUsage,
 )
 from .vendor_sdk.licensing.licensing import Licensing as Licensing
+from .vendor_sdk.marking.marking import MarkResult as MarkResult, mark as mark
+from .vendor_sdk.marking.tracing import Match as Match, TraceResult as TraceResult, trace as trace
 from .vendor_sdk.packing.pack import PackResult as PackResult, pack as pack
 from .vendor_sdk.packing.planning import PackPlan as PackPlan, plan_pack as plan_pack
 from .vendor_sdk.packing.rekeying import RekeyResult as RekeyResult, rekey as rekey

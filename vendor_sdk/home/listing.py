@@ -23,6 +23,7 @@ class ListedSeal:
     rekeyed_from: str | None
     retired_at: int | None
     pushes: list[ListedPush]
+    marked_for: str | None = None  # The customer whose marked copy this is.
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,10 @@ def list_packages(home: StrPath | None = None, *, ledger: str | None = None) -> 
     def listed(seal: SealRecord) -> ListedSeal:
         places = [ListedPush(*place) for seal_id, *place in pushed if seal_id == seal.seal_id]
         retired_at = catalog.retired.get(seal.seal_id)
-        return ListedSeal(seal.seal_id, seal.created, seal.rekeyed_from, retired_at, places)
+        customer = mark.customer if (mark := catalog.marks.get(seal.seal_id)) else None
+        return ListedSeal(
+            seal.seal_id, seal.created, seal.rekeyed_from, retired_at, places, customer
+        )
 
     return Listing(
         packages=[

@@ -9,6 +9,7 @@ from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.licensing.license import License, read_license
 from semiopen.formats.signing import SigningKey
 from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions
+from semiopen.vendor_sdk.home.copies import warn_of_other_copies
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.home.naming import license_named
 from semiopen.vendor_sdk.keys.lookup import seal_in_use
@@ -162,6 +163,7 @@ class Issuing:
             state = account.state()
         write_license(path, License(root.public, terms, envelope, holder, new_nonces))
         warn_past_audit(self._home, seal)
+        warn_of_other_copies(self._home, terms.customer, seal.seal_id)
         if old:
             warn_of_unseen_revocation(old)
         return state

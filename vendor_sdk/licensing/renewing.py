@@ -11,6 +11,7 @@ from semiopen.formats.files import StrPath
 from semiopen.formats.licensing.license import License, Terms
 from semiopen.formats.signing import Envelope
 from semiopen.vendor_sdk.evidence.policy_input import HardwareOptions
+from semiopen.vendor_sdk.home.copies import warn_of_other_copies
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.home.naming import license_named
 from semiopen.vendor_sdk.keys.lookup import seal_in_use
@@ -152,6 +153,8 @@ class Renewing:
             warn_of_weak_policy(terms)
         if terms.tokens > old.tokens:
             warn_past_audit(self._home, seal)
+        if added:
+            warn_of_other_copies(self._home, terms.customer, added.seal_id)
         warn_of_short_certificates(terms)
         if terms.broker and not old.broker and lease_time is None:
             warn_of_slow_leases(terms)

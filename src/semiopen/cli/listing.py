@@ -38,7 +38,8 @@ def list_packages(ledger: str | None, as_json: bool) -> None:
     if listing.packages:
         print_table(["Package", "Package id", "Layers", "Audit"], _package_rows(listing))
         click.echo()
-        print_table(["Seal id", "Package", "Made", "State", "Pushed"], _seal_rows(listing))
+        headings = ["Seal id", "Package", "Made", "State", "Marked for", "Pushed"]
+        print_table(headings, _seal_rows(listing))
     else:
         click.echo("This home has no packages. `semiopen pack` makes one.")
     if listing.audits:
@@ -81,5 +82,6 @@ def _seal_rows(listing: "Listing") -> Iterator[list[object]]:
                 f"{package.name} {package.version}",
                 day(seal.created),
                 "in use" if seal.retired_at is None else f"retired {day(seal.retired_at)}",
+                seal.marked_for or "",
                 ", ".join(f"{push.url}@{push.revision}" for push in seal.pushes),
             ]
