@@ -5,8 +5,9 @@ import shutil
 from safetensors.torch import load_file
 
 import semiopen
+from semiopen.formats.package.tensor_files import TensorSource, TensorSpec
 from semiopen.vendor_sdk.keys.mark_records import MarkRecord
-from semiopen.vendor_sdk.marking.pattern import Pattern
+from semiopen.vendor_sdk.marking.pattern import Pattern, label_of
 from support.paths import TESTS
 
 SAMPLE = TESTS / "vectors/mark-v1"
@@ -18,12 +19,14 @@ def test_scheme_1_draws_what_openssl_does():
         customer="Café", source_sha256="ab" * 32, secret=secret, scheme=1, spacing=64, created=0
     )
     pattern = Pattern.of(record, {secret: b"\x07" * 32})
+    spec = TensorSpec(name="model.layers.1.w", dtype="BF16", shape=[3, 2, 2])
+    label = label_of(TensorSource.from_bytes(spec, bytes(4) + bytes(range(20))), 2)
     # From the `openssl` command: HMAC-SHA-256 twice for each key, and then AES-256-CTR.
-    offsets = bytes.fromhex("3482bc4c6ce66f7c62478b72d1ef2f69cc67")
-    signs = bytes.fromhex("55132e3431969ce577bf7b10fb825714c553")
+    offsets = bytes.fromhex("9fc6b4efdd886d53a449dae1705a1f072360")
+    signs = bytes.fromhex("b6957d944bcac08773cc0d817b042f69092e")
     places = [64 * run + byte % 64 for run, byte in enumerate(offsets)]
-    assert pattern.carriers("model.layers.1.w", 2, 18 * 64 + 63).tolist() == places
-    assert pattern.steps("model.layers.1.w", 2, 18).tolist() == [n.bit_count() - 4 for n in signs]
+    assert pattern.carriers(label, 18 * 64 + 63).tolist() == places
+    assert pattern.steps(label, 18).tolist() == [n.bit_count() - 4 for n in signs]
 
 
 def test_the_sample_leak_is_traced_and_its_customer_marked_as_before(tmp_path, monkeypatch):

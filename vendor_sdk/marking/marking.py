@@ -32,7 +32,7 @@ from semiopen.vendor_sdk.jobs.progress import Progress, silent
 from semiopen.vendor_sdk.keys.keyring import Keyring
 from semiopen.vendor_sdk.keys.mark_records import SECRET_PREFIX, MarkRecord, same_customer
 from semiopen.vendor_sdk.keys.records import StoreContents
-from semiopen.vendor_sdk.marking.pattern import FLOATS, SCHEME, OpenLayers, Pattern, moved
+from semiopen.vendor_sdk.marking.pattern import FLOATS, SCHEME, OpenLayers, Pattern, label_of, moved
 from semiopen.vendor_sdk.packing.rekeying import copy_folder, copy_under_new_seal
 from semiopen.vendor_sdk.plain_files.card import CARD_FILE, note_marked
 
@@ -150,8 +150,8 @@ def _record_for(keyring: Keyring, customer: str, source_sha256: str, spacing: in
     """With two patterns, a customer could compare them, so an earlier one is used again."""
     contents, now = keyring.read(), int(time.time())
     for record in contents.catalog.marks.values():
-        if record.source_sha256 == source_sha256 and same_customer(record.customer, customer):
-            return record.model_copy(update={"created": now})
+        if record.spacing == spacing and same_customer(record.customer, customer):
+            return record.model_copy(update={"source_sha256": source_sha256, "created": now})
     if not any(name.startswith(SECRET_PREFIX) for name in contents.secrets):
         new = {SECRET_PREFIX + secrets.token_hex(16): secrets.token_bytes(32)}
         contents = keyring.merge(StoreContents(secrets=new))
@@ -187,7 +187,7 @@ def _write_marked(package: SignedPackage, layers: OpenLayers, pattern: Pattern, 
             for index, piece in enumerate(_matrices(tensor) if is_marked else tensor.pieces()):
                 read.update(piece)
                 if is_marked:
-                    _mark_matrix(piece, spec, index, pattern)
+                    _mark_matrix(piece, spec, label_of(tensor, index), pattern)
                 written.update(piece)
                 file.write(piece)
     if read.hexdigest() != package.digests[copy.name]:
@@ -204,11 +204,11 @@ def _matrices(tensor: TensorSource) -> Iterator[memoryview]:
         yield piece
 
 
-def _mark_matrix(data: memoryview, spec: TensorSpec, index: int, pattern: Pattern) -> None:
+def _mark_matrix(data: memoryview, spec: TensorSpec, label: bytes, pattern: Pattern) -> None:
     is_bf16 = spec.dtype == "BF16"  # numpy has no such type, but it is the top half of an fp32.
     weights = np.frombuffer(data, {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}[spec.dtype])
-    places = pattern.carriers(spec.name, index, len(weights))
+    places = pattern.carriers(label, len(weights))
     stored = weights[places]
     values = (stored.astype("u4") << 16).view("f4") if is_bf16 else stored.astype("f4")
-    values = moved(values, pattern.steps(spec.name, index, len(places)), spec.dtype)
+    values = moved(values, pattern.steps(label, len(places)), spec.dtype)
     weights[places] = values.view("u4") >> 16 if is_bf16 else values

@@ -3,6 +3,7 @@
 Old marks must be traceable for ever, so a change to what is drawn here needs a new `SCHEME`.
 """
 
+import hashlib
 import hmac
 import math
 import re
@@ -18,7 +19,7 @@ from semiopen.formats.errors import MissingKeyError, NewerFormatError
 from semiopen.formats.files import read_capped
 from semiopen.formats.package.manifest import SHARD_FILE
 from semiopen.formats.package.signed import INDEX_FILE, MAX_METADATA_BYTES, SignedPackage
-from semiopen.formats.package.tensor_files import TensorSpec
+from semiopen.formats.package.tensor_files import TensorSource, TensorSpec
 from semiopen.vendor_sdk.keys.mark_records import MarkRecord
 
 SCHEME = 1
@@ -33,7 +34,7 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Pattern:
-    """All customers of one model have the same carriers, and each has steps of their own."""
+    """All customers have the same carriers in a matrix, and each has steps of their own."""
 
     carrier_key: bytes = field(repr=False)
     step_key: bytes = field(repr=False)
@@ -50,29 +51,40 @@ class Pattern:
                 f"The key store lacks the secret of {record.customer}'s mark.",
                 "Run `semiopen keys restore` on a later backup.",
             )
-        model = f"semiopen mark {SCHEME}\n{record.source_sha256}\n"
         carrier_key, step_key = (
-            hmac.digest(secret, (model + use).encode(), "sha256")
+            hmac.digest(secret, f"semiopen mark {SCHEME}\n{use}".encode(), "sha256")
             for use in ("carriers", f"steps\n{record.customer}")
         )
         return cls(carrier_key, step_key, record.spacing)
 
-    def carriers(self, name: str, index: int, size: int) -> NDArray[np.int64]:
-        """One place in each run of `spacing` weights, of matrix `index` of a tensor."""
-        offsets = _stream(self.carrier_key, name, index, size // self.spacing) % self.spacing
+    def carriers(self, label: bytes, size: int) -> NDArray[np.int64]:
+        """One place in each run of `spacing` weights of a matrix."""
+        offsets = _stream(self.carrier_key, label, size // self.spacing) % self.spacing
         return np.arange(len(offsets), dtype=np.int64) * self.spacing + offsets
 
-    def steps(self, name: str, index: int, count: int) -> NDArray[np.int8]:
+    def steps(self, label: bytes, count: int) -> NDArray[np.int8]:
         """How far each carrier moves, from -4 to 4: half the sum of eight fair signs.
 
         With only two values, three copies would show the original, and a vote for the minority
         would cancel all three marks. With a bell curve, no copy shows where its middle is.
         """
-        return np.bitwise_count(_stream(self.step_key, name, index, count)).view(np.int8) - 4
+        return np.bitwise_count(_stream(self.step_key, label, count)).view(np.int8) - 4
 
 
-def _stream(key: bytes, name: str, index: int, length: int) -> NDArray[np.uint8]:
-    own = hmac.digest(key, index.to_bytes(4, "big") + name.encode(), "sha256")
+def label_of(tensor: TensorSource, index: int) -> bytes:
+    """What sets the draws for one of a tensor's matrices apart: its place and its first row.
+
+    A matrix that two versions share keeps its mark, or the median of three would have none. One
+    that changed gets another, so that an old version's pattern gives no later one away.
+    """
+    spec = tensor.spec
+    row = bytearray(spec.nbytes // math.prod(spec.shape[:-1]))
+    tensor.read(memoryview(row), index * spec.shape[-2] * len(row))
+    return index.to_bytes(4, "big") + hashlib.sha256(row).digest() + spec.name.encode()
+
+
+def _stream(key: bytes, label: bytes, length: int) -> NDArray[np.uint8]:
+    own = hmac.digest(key, label, "sha256")
     cipher = Cipher(algorithms.AES(own), modes.CTR(bytes(16))).encryptor()
     return np.frombuffer(cipher.update(bytes(length)), np.uint8)
 

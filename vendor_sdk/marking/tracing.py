@@ -2,16 +2,17 @@
 
 import hashlib
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from semiopen.formats.errors import SignerError, UnsupportedModelError
+from semiopen.formats.errors import SemiOpenWarning, SignerError, UnsupportedModelError
 from semiopen.formats.files import StrPath, open_regular
 from semiopen.formats.package.file_faults import changed_files, refuse_faults
 from semiopen.formats.package.signed import INDEX_FILE, SignedPackage
@@ -28,6 +29,7 @@ from semiopen.vendor_sdk.marking.pattern import (
     STEPS_DEVIATION,
     OpenLayers,
     Pattern,
+    label_of,
     step_sizes,
 )
 from semiopen.vendor_sdk.sources.leaks import open_leak
@@ -67,7 +69,8 @@ class TraceResult:
     Attributes:
         matches: These customers are named, the strongest first. Each has a bound below 1e-9.
         descends: This is true if the suspect comes from the package's weights, and false if it
-            does not seem to. It is None if they are akin, but may only share an ancestor.
+            does not seem to. It is None if they are akin, but may only share an ancestor, or if
+            nothing matched and a part of the suspect could not be read.
         distance: This is the suspect's difference from the package in the matrices that matched,
             as a share of their size. It is None if none matched.
         layers: These layers of the package, counted from 0, were found in the suspect and used.
@@ -116,36 +119,44 @@ def trace(
     contents = keyring.read()
     records = [r for r in contents.catalog.marks.values() if r.source_sha256 == source_sha256]
     patterns = {Pattern.of(record, contents.secrets): record.customer for record in records}
+    if not patterns:
+        message = "This home knows of no marked copy of these weights, so nobody can be named."
+        warnings.warn(message, SemiOpenWarning, stacklevel=2)
     seed = hashlib.sha256(b"semiopen trace\n" + key).digest()
     with ExitStack() as files:
         layers, stem = _own_matrices(signed, seed, files)
-        names, theirs = open_leak(suspect, hub, files, MIN_SIDE)
+        leak = open_leak(suspect, hub, files, MIN_SIDE)
         bases = None
         if base is not None:
             name, revision = split_revision(base)
-            bases = open_leak(name, replace(hub, revision=revision), files, MIN_SIDE)[1]
+            bases = open_leak(name, replace(hub, revision=revision), files, MIN_SIDE).matrices
         progress("Reading the package", 0, 1)
         reference = Reference(list(layers), stem, int.from_bytes(seed[:7]))
-        alignment = reference.align(theirs, progress)
+        alignment = reference.align(leak.matrices, progress)
         of_base = reference.align(bases, progress) if bases else None
         evidence, kinship, used = _Evidence(list(patterns)), _Kinship(), set()
-        for done, (matrix, (layer, dtype)) in enumerate(layers.items()):
+        for done, (matrix, own) in enumerate(layers.items()):
             progress("Looking for marks", done, len(layers))
             if overlay := alignment.overlay(matrix):
-                used.add(layer)
+                used.add(own.layer)
                 kinship.add(overlay, of_base.overlay(matrix) if of_base else None)
-                if dtype in FLOATS:
-                    evidence.add(matrix, overlay)
+                if own.label:
+                    evidence.add(own.label, overlay)
     matches, next_z = _verdict({p: evidence.z(p) for p in patterns}, patterns)
-    descends = True if matches else kinship.descends()
-    customers = len(set(patterns.values()))
-    return TraceResult(matches, descends, kinship.distance, sorted(used), names, customers, next_z)
+    descends = True if matches else kinship.descends(leak.is_all_read)
+    count, distance = len(set(patterns.values())), kinship.distance
+    return TraceResult(matches, descends, distance, sorted(used), leak.files, count, next_z)
+
+
+class _Own(NamedTuple):
+    layer: int
+    label: bytes | None  # None for a quantised matrix, which has no mark.
 
 
 def _own_matrices(
     package: SignedPackage, seed: bytes, files: ExitStack
-) -> tuple[dict[Matrix, tuple[int, str]], list[Matrix]]:
-    """The open layers' matrices, each with its layer and dtype, and those of the stem."""
+) -> tuple[dict[Matrix, _Own], list[Matrix]]:
+    """The open layers' matrices, and those of the stem."""
 
     def require_unchanged(names: Sequence[str]) -> None:
         digests = {name: package.digests[name] for name in names}
@@ -172,8 +183,11 @@ def _own_matrices(
         lot = hashlib.sha256(seed + f"{matrix.index} {matrix.name}".encode()).digest()
         return tensors[matrix.name].spec.dtype not in FLOATS, lot
 
+    def label(tensor: TensorSource, index: int) -> bytes | None:
+        return label_of(tensor, index) if tensor.spec.dtype in FLOATS else None
+
     return {
-        matrix: (layer, tensors[matrix.name].spec.dtype)
+        matrix: _Own(layer, label(tensors[matrix.name], matrix.index))
         for layer in sorted(by_layer)
         for matrix in sorted(by_layer[layer], key=rank)[:_MATRICES_PER_LAYER]
     }, stem
@@ -192,13 +206,13 @@ class _Evidence:
             self._groups[pattern.carrier_key, pattern.spacing].append(pattern)
         self._sums, self._squares = dict.fromkeys(patterns, 0.0), dict.fromkeys(patterns, 0.0)
 
-    def add(self, matrix: Matrix, overlay: Overlay) -> None:
+    def add(self, label: bytes, overlay: Overlay) -> None:
         for group in self._groups.values():
-            places = group[0].carriers(matrix.name, matrix.index, math.prod(matrix.shape))
-            votes = _votes(overlay, np.divmod(places, matrix.shape[1]))
+            places = group[0].carriers(label, overlay.ours.numel())
+            votes = _votes(overlay, np.divmod(places, overlay.ours.shape[1]))
             square = float(votes @ votes) * STEPS_DEVIATION**2
             for pattern in group:
-                steps = pattern.steps(matrix.name, matrix.index, len(votes))
+                steps = pattern.steps(label, len(votes))
                 self._sums[pattern] += float(votes @ steps.astype(np.float64))
                 self._squares[pattern] += square
 
@@ -242,6 +256,7 @@ class _Kinship:
 
     def __init__(self) -> None:
         self._size = self._difference = self._farthest = self._training = self._undone = 0.0
+        self._has_base = False
 
     def add(self, overlay: Overlay, base: Overlay | None) -> None:
         size = (overlay.ours * overlay.known).square().sum().item()
@@ -249,6 +264,7 @@ class _Kinship:
         self._size, self._difference = self._size + size, self._difference + difference
         self._farthest = max(self._farthest, math.sqrt(difference / size))
         if base:
+            self._has_base = True
             self._training += (base.difference * overlay.known).square().sum().item()
             self._undone += (base.difference * overlay.difference).sum().item()
 
@@ -256,9 +272,11 @@ class _Kinship:
     def distance(self) -> float | None:
         return math.sqrt(self._difference / self._size) if self._size else None
 
-    def descends(self) -> bool | None:
-        if not self._size or self._farthest < _SAME:
-            return bool(self._size)
-        if self._training < self._size * _SAME**2:  # No base was given, or it tells nothing.
+    def descends(self, is_all_read: bool) -> bool | None:
+        if not self._size:
+            return False if is_all_read else None
+        if not self._has_base:
+            return self._farthest < _SAME or None
+        if self._training < self._size * _SAME**2:  # What was found is the base's as much as ours.
             return None
         return self._undone < self._training / 2

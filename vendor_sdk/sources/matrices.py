@@ -33,7 +33,7 @@ class Matrix:
 
     def read(self, count: int | None = None) -> torch.Tensor:
         """In fp32, with zero for any value that is not finite."""
-        with _refusing(f"Tensor {self.name[:100]!r}"):
+        with refusing(f"Tensor {self.name[:100]!r}"):
             values = self.rows(self.index * self.shape[0], count or self.shape[0])
             return values.float().nan_to_num(0, 0, 0).clamp_(-_LARGEST, _LARGEST)
 
@@ -44,7 +44,7 @@ def matrices_of(tensors: Mapping[str, TensorSource], min_side: int) -> Iterator[
         shape = tensor.spec.shape
         rows: Rows = functools.partial(_plain_rows, tensor)
         if states := [name + end for end in _FOUR_BIT_STATES if name + end in tensors]:
-            with _refusing(f"Tensor {name[:100]!r}"):
+            with refusing(f"Tensor {name[:100]!r}"):
                 shape, rows = _four_bit(name, tensors, tensors[states[0]])
         elif tensor.spec.dtype not in _PLAIN:
             continue
@@ -68,7 +68,7 @@ def gguf_matrices(path: Path, min_side: int) -> Iterator[Matrix]:
         with np.errstate(all="ignore"):
             return torch.from_numpy(dequantize(stored, kind))
 
-    with _refusing(str(path)), np.errstate(over="raise"):
+    with refusing(str(path)), np.errstate(over="raise"):
         tensors = TensorReader(path).tensors
     for number, tensor in enumerate(tensors):
         shape = [int(side) for side in reversed(tensor.shape)]
@@ -135,7 +135,7 @@ def _four_bit(
 
 
 @contextmanager
-def _refusing(what: str) -> Iterator[None]:
+def refusing(what: str) -> Iterator[None]:
     try:
         yield
     except (SemiOpenError, OSError, MemoryError):

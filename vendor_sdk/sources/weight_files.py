@@ -123,7 +123,7 @@ def _plain_records(file: BinaryIO) -> set[tuple[int, int]]:
                     "<HH", os.pread(file.fileno(), 4, member.header_offset + 26)
                 )
                 records.add((member.header_offset + 30 + sum(lengths), member.file_size))
-    except (zipfile.BadZipFile, struct.error):
+    except Exception:  # Damage can raise anything, and torch will report it.
         return set()
     return records
 

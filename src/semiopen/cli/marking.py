@@ -81,7 +81,8 @@ def trace(suspect: str, package: str, as_json: bool, **given: Any) -> None:
 
 def _descent(result: "TraceResult") -> str:
     if result.distance is None:
-        return "no sign of it, since none of its matrices matches"
+        part = "its matrices" if result.descends is False else "the matrices that could be read"
+        return f"no sign of it, since none of {part} matches"
     verdict = {
         True: "yes",
         False: "no, it is nearer to the base",

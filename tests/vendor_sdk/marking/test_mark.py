@@ -141,6 +141,28 @@ def test_a_customer_never_gets_a_second_pattern(own_package, source, tmp_path):
     assert (found.matches[0].customer, found.customers, found.layers) == ("Café Ltd", 1, [2, 3])
 
 
+@pytest.mark.filterwarnings("ignore::semiopen.SemiOpenWarning")
+def test_versions_share_a_mark_just_where_they_share_a_matrix(vendor, new_home, tmp_path):
+    kept, tuned = (f"model.layers.2.mlp.{name}_proj.weight" for name in ("up", "down"))
+    moves = []
+    for version, customer in enumerate(("Ada", "ADA"), 1):
+        source = shutil.copytree(vendor.source, tmp_path / f"source {version}")
+        weights = load_file(source / "model.safetensors")
+        weights[tuned] *= version
+        save_file(weights, source / "model.safetensors")
+        package = semiopen.pack(source, tmp_path / f"v{version}", layers=1).output
+        marked = load_file(semiopen.mark(package, customer=customer).output / OPEN)
+        moves.append({name: (marked[name] - weights[name]).sign() for name in (kept, tuned)})
+    assert moves[0][kept].equal(moves[1][kept])
+    assert moves[0][kept].abs().float().mean() > 0.5
+    assert abs((moves[0][tuned] * moves[1][tuned]).float().mean()) < 0.03
+
+
+def test_tracing_weights_that_were_never_marked_warns(own_package):
+    with pytest.warns(SemiOpenWarning, match="no marked copy"):
+        assert semiopen.trace(own_package, own_package).customers == 0
+
+
 def test_a_backup_can_trace_after_every_seal_is_retired_and_a_broker_cannot(
     own_package, tmp_path, monkeypatch
 ):

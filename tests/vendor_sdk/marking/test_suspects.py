@@ -2,8 +2,10 @@
 
 import json
 import os
+import random
 import struct
-from contextlib import ExitStack
+import zipfile
+from contextlib import ExitStack, suppress
 
 import bitsandbytes
 import gguf
@@ -30,7 +32,7 @@ def named(suspect, package, **options):
 
 def read(source):
     with ExitStack() as files:
-        return {m.name: m.read() for m in open_leak(source, Hub(), files, 16)[1]}
+        return {m.name: m.read() for m in open_leak(source, Hub(), files, 16).matrices}
 
 
 @pytest.mark.parametrize(("kind", "is_nested"), [("nf4", True), ("nf4", False), ("fp4", False)])
@@ -131,6 +133,36 @@ def test_a_repo_of_gguf_files_alone_is_traced(vendor, hub, hub_client, tmp_path)
     assert named("thief/model", vendor.package, endpoint=hub.url) == ["Bo"]
 
 
+def test_a_small_extra_does_not_stand_in_for_the_model(vendor, tmp_path):
+    torch.save(vendor.weights("Bo"), tmp_path / "pytorch_model.bin")
+    save_file({"head.weight": torch.ones(16, 128)}, tmp_path / "value_head.safetensors")
+    assert named(tmp_path, vendor.package) == ["Bo"]
+
+
+def test_what_cannot_be_read_is_passed_over_and_clears_nobody(vendor, tmp_path):
+    save_file(vendor.weights("Bo"), first := tmp_path / "model-00001-of-00002.safetensors")
+    (tmp_path / "model-00002-of-00002.safetensors").write_bytes(first.read_bytes()[:-1])
+    with pytest.warns(semiopen.SemiOpenWarning, match="00002-of-00002.*passed over"):
+        found = semiopen.trace(tmp_path, vendor.package)
+    assert (found.matches[0].customer, found.files) == ("Bo", [first.name])
+    packed = {"w.qweight": torch.ones(16, 128).int(), "embedding": torch.randn(64, 128)}
+    save_file(packed, tmp_path / "gptq.safetensors")
+    with pytest.warns(semiopen.SemiOpenWarning, match="packed in a way"):
+        assert semiopen.trace(tmp_path / "gptq.safetensors", vendor.package).descends is None
+
+
+def test_damage_anywhere_in_a_torch_file_raises_only_our_errors(tmp_path):
+    torch.save({"w": torch.ones(16, 16)}, path := tmp_path / "model.bin")
+    whole, chance, opened = path.read_bytes(), random.Random(0), 0
+    for _ in range(500):
+        data = bytearray(whole)
+        data[-chance.randrange(1, 700)] ^= chance.randrange(1, 256)
+        path.write_bytes(data)
+        with suppress(semiopen.SourceError):
+            opened += len(read(path))
+    assert 0 < opened < 500
+
+
 class _Runs:
     def __init__(self, path):
         self.path = str(path)
@@ -159,7 +191,15 @@ def test_bad_files_are_refused_by_name(vendor, tmp_path):
     torch.save({"w": _Runs(tmp_path / "ran")}, tmp_path / "code.bin")
     torch.save({"w": torch.ones(1).expand(2**30, 128, 128)}, tmp_path / "huge.bin")
     save_file({"bias": torch.ones(128)}, tmp_path / "flat.safetensors")
-    for name in (*cases, "code.bin", "huge.bin", "flat.safetensors"):
+    torch.save(dict.fromkeys(map(str, range(99)), torch.ones(128, 128)), tmp_path / "many.bin")
+    torch.save({"w": torch.zeros(4096, 128)}, tmp_path / "zeros")
+    with (
+        zipfile.ZipFile(tmp_path / "zeros") as plain,
+        zipfile.ZipFile(tmp_path / "bomb.bin", "w", zipfile.ZIP_DEFLATED) as deflated,
+    ):
+        for name in plain.namelist():
+            deflated.writestr(name, plain.read(name))
+    for name in (*cases, "code.bin", "huge.bin", "many.bin", "bomb.bin", "flat.safetensors"):
         with pytest.raises(semiopen.SemiOpenError, match=name):
             semiopen.trace(tmp_path / name, vendor.package)
     assert not (tmp_path / "ran").exists()

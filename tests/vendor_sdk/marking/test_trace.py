@@ -92,6 +92,10 @@ def test_descent_is_told_apart_from_kinship(vendor, traced, tmp_path):
         assert traced(child).descends is None
         found = traced(child, base=tmp_path / "base.bin")
         assert (found.matches, found.descends) == ([], descends)
+    assert traced(base, base=tmp_path / "base.bin").descends is False
+    assert traced(plain, base=tmp_path / "base.bin").descends is True
+    # The vendor tuned nothing that is open, so the public base has these very weights.
+    assert traced(plain, base=vendor.source).descends is None
 
 
 @pytest.fixture
