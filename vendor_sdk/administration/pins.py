@@ -51,6 +51,20 @@ def known_brokers(catalog: Catalog) -> list[KnownBroker]:
     return sorted(_by_name(catalog).values(), key=lambda broker: (broker.url, broker.root))
 
 
+def former_ledgers(catalog: Catalog, broker: KnownBroker) -> set[str]:
+    """The ledgers that were known at this broker's URL, and so may have licences that are its own.
+
+    An earlier pin counts, since the sync that replaced it may have left licences out.
+    """
+    in_use = {each.ledger for each in known_brokers(catalog)}
+    return {
+        each.ledger
+        for name, each in _ever_pinned(catalog).items()
+        if (each.url, each.root) == (broker.url, broker.root)
+        and (name not in catalog.retired or each.ledger not in in_use)
+    }
+
+
 def pin(keyring: Keyring, broker: KnownBroker, *, may_be_new: bool) -> None:
     """It takes the place of any other broker with that URL and root."""
     with keyring.changing() as change:
@@ -138,6 +152,10 @@ def _plain(url: str) -> str | None:
 
 
 def _by_name(catalog: Catalog) -> dict[str, KnownBroker]:
+    return {n: each for n, each in _ever_pinned(catalog).items() if n not in catalog.retired}
+
+
+def _ever_pinned(catalog: Catalog) -> dict[str, KnownBroker]:
     return {
         name: KnownBroker(
             url=record.pin.address.url,
@@ -148,5 +166,5 @@ def _by_name(catalog: Catalog) -> dict[str, KnownBroker]:
             certificate=record.pin.address.certificate,
         )
         for name, record in catalog.broker_keys.items()
-        if record.pin is not None and name not in catalog.retired
+        if record.pin is not None
     }

@@ -40,7 +40,7 @@ class Placement:
     survey: Survey
     is_shared: bool  # The builder uses the broker's ledger.
     reopen: bool
-    former_ledger: str | None  # The one that this broker was known to have.
+    former_ledgers: set[str]  # Those that this broker was known to have.
     others: list[KnownBroker]  # The root's other brokers.
     survey_of: Callable[[KnownBroker], Survey | None]  # None if that one does not answer.
     now: int
@@ -62,11 +62,11 @@ class Placement:
                 # It should be there already, so it may be in a copy that only the other has.
                 if place is Place.THERE and not self.reopen and self.survey_of(other) is None:
                     return _unanswered(other)
-            elif other.is_named_by(state.terms):
-                if (survey := self.survey_of(other)) is None:
-                    return _unanswered(other)
+            elif survey := self.survey_of(other):  # Other terms than these may have named it.
                 if state.terms.license_id in survey.licenses:
                     return self._held_by(other, state)
+            elif other.is_named_by(state.terms):
+                return _unanswered(other)
         return None
 
     def _by_the_record(self, state: LicenseState) -> Place | str:
@@ -90,7 +90,7 @@ class Placement:
             return Place.THERE
         if state.moved_to is None and is_held:  # An export took it there.
             return Place.TO_MOVE
-        was_there = state.moved_to is not None and state.moved_to == self.former_ledger
+        was_there = state.moved_to in self.former_ledgers
         if not (is_live and (is_named or is_held or was_there)):
             return Place.ELSEWHERE
         for other in (each for each in self.others if each.ledger == state.moved_to):

@@ -135,7 +135,7 @@ class _Sync:
             survey=survey,
             is_shared=survey.ledger == self._ledger.id,
             reopen=self._target.reopen,
-            former_ledger=self._former_ledger,
+            former_ledgers=pins.former_ledgers(self._keyring.read().catalog, broker),
             others=others,
             survey_of=witnesses.survey,
             now=self._now,
@@ -195,7 +195,6 @@ class _Sync:
             )
         former = next((each for each in self._known() if each.url == target.url), None)
         aliases = (former.aliases if former else ()) if target.aliases is None else target.aliases
-        self._former_ledger = former.ledger if former else None
         self._broker = KnownBroker(
             target.url, target.fingerprint, root, ledger, aliases, target.certificate
         )

@@ -19,7 +19,7 @@ from semiopen.formats.errors import (
     ProtocolError,
     SemiOpenError,
 )
-from semiopen.formats.licensing.key_release import MAX_MESSAGE_BYTES, Request, Statement
+from semiopen.formats.licensing.key_release import MAX_MESSAGE_BYTES, Receipt, Request, Statement
 from semiopen.formats.protocols import RELEASE_PROTOCOLS
 from semiopen.formats.signing import Envelope
 from semiopen.formats.wire.problems import Problem
@@ -41,10 +41,6 @@ _Handler = Callable[[HttpRequest], Awaitable[Response]]
 class _Health(OpenRecord):
     status: str = "ok"
     protocols: list[Count]
-
-
-class _Receipt(OpenRecord):
-    returned_tokens: Count
 
 
 class _TooLargeError(SemiOpenError):
@@ -152,7 +148,7 @@ def make_app(
     def settle(body: bytes) -> Response:
         returned = granter.settle(Statement.parse(body, "The statement"))
         metrics.statements.inc()
-        return _respond(200, _Receipt(returned_tokens=returned))
+        return _respond(200, Receipt(returned_tokens=returned))
 
     def tell_standing(body: bytes) -> Response:
         return _respond(200, granter.standing(Envelope.parse(body, "The inquiry")))

@@ -5,6 +5,7 @@ is among the secrets beside it, so the backup's passphrase covers both.
 """
 
 import gzip
+import lzma
 import secrets
 import shutil
 import zipfile
@@ -25,7 +26,16 @@ _KEYS, _LEDGER = "keys.json", "ledger"
 _LEDGER_KEY = "ledger_key"  # That secret is the key, and then the tag.
 _NONCE = bytes(12)  # Each key encrypts once.
 _PIECE_BYTES = 1 << 20
-_UNREADABLE = (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError, ValueError)
+_UNREADABLE = (
+    OSError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    KeyError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+)
 
 Unpack = Callable[[Path], None]
 """Writes a backup's ledger to a new SQLite file, or raises `KeyStoreError`."""
@@ -61,7 +71,9 @@ def read_backup_file(vault: Vault) -> tuple[StoreContents, Unpack | None]:
                 path.write_bytes(zlib.decompress(inline))
             elif key:
                 _decrypt(vault.path, key, path)
-        except (InvalidTag, *_UNREADABLE):
+        except (InvalidTag, *_UNREADABLE) as error:
+            if getattr(error, "errno", None):  # The system's fault, and not the backup's.
+                raise KeyStoreError(f"The backup's ledger cannot be unpacked: {error}.") from None
             raise damaged_ledger("It fails its check.") from None
 
     return whole.model_copy(update={"secrets": held}), unpack if key or inline else None
@@ -87,7 +99,7 @@ def _keys_in_archive(vault: Vault) -> StoreContents:
     try:
         with zipfile.ZipFile(vault.path) as archive, archive.open(_KEYS) as member:
             data = member.read(MAX_FILE_BYTES)
-    except (OSError, *_UNREADABLE):
+    except _UNREADABLE:
         raise KeyStoreError(
             f"{vault.path} is damaged or cut short, or is no backup.",
             "Copy it again as a binary file, or restore an earlier backup.",

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import random
 import threading
 import time
@@ -73,10 +74,11 @@ class Brokers:
     def exchange(self, request: bytes) -> bytes:
         is_first = not self._has_been_granted
         if is_first:
-            self._send_earlier()  # The licence may have no other tokens.
+            # The licence may have no other tokens. But the request's nonce does not wait for long.
+            self._send_earlier(STATEMENT_SECONDS)
         self._last_exchange = failover = self._failover(lambda one: self._decision(one, request))
         try:
-            _, answer = self._ask(failover, GRANT_SECONDS)
+            _, answer = self._ask(failover, GRANT_SECONDS, is_request=True)
         except RefusalError as refusal:
             answer = Answer(failures=refusal.failures)
         if answer.granted is not None:
@@ -129,10 +131,10 @@ class Brokers:
                 raise RefusalError(answer.failures)
         return answer
 
-    def _send_earlier(self) -> None:
+    def _send_earlier(self, seconds: float = math.inf) -> None:
         if self._sending_kept.acquire(blocking=False):
             try:
-                if sent := self.send_kept().sent:
+                if sent := self._outbox.send_kept(self._deliver, seconds).sent:
                     _log.info("Statements of earlier enclaves sent: %d.", sent)
             finally:
                 self._sending_kept.release()
@@ -147,13 +149,13 @@ class Brokers:
         return Failover(self._sources, ask)
 
     def _ask(
-        self, failover: Failover[HttpGrantSource, _Reply], seconds: float
+        self, failover: Failover[HttpGrantSource, _Reply], seconds: float, is_request: bool = False
     ) -> tuple[HttpGrantSource, _Reply]:
         if (found := failover.first_reply(seconds)) is None:
             failures = failover.failures
             hung = [each.url for each in failover.peers if each not in failures]
             late = [SilenceError(f"The broker at {url} did not answer in time.") for url in hung]
-            error = _most_telling([*failures.values(), *late])
+            error = _most_telling([*failures.values(), *late], is_request)
             self._has_made_contact |= type(error) is OutageError
             raise error
         self._has_made_contact = True
@@ -198,21 +200,22 @@ def _may_be_own_fault(checks: set[int]) -> bool:
     return lacks_records or checks <= {Check.NONCE, Check.AUTHENTICITY}
 
 
-def _most_telling(errors: list[SemiOpenError]) -> SemiOpenError:
+def _most_telling(errors: list[SemiOpenError], is_request: bool) -> SemiOpenError:
     """What to make of it when every broker has failed."""
     refusals = [each for each in errors if isinstance(each, RefusalError)]
     refusals.sort(key=lambda each: len(each.failures))
     for error in errors:  # The enclave can mend these itself, with a new request.
-        if is_stale(error) or isinstance(error, ProtocolError):
+        if is_stale(error) or (is_request and isinstance(error, ProtocolError)):
             return error
+    refusing = [*refusals, *(each for each in errors if isinstance(each, ProtocolError))]
     said = " ".join(sorted({each.message for each in errors}))
     hint = next((each.hint for each in errors if each.hint), None)
     kinds = {type(each) for each in errors}
     if StatementRefusedError in kinds:
         return (StatementRefusedError if len(kinds) == 1 else PartlyRefusedError)(said, hint)
     # A broker that is down might not refuse, so its return is worth waiting for.
-    if OutageError in kinds or (SilenceError in kinds and refusals):
+    if OutageError in kinds or (SilenceError in kinds and refusing):
         return OutageError(said, hint)
-    if refusals:
-        return refusals[0]
+    if refusing:
+        return refusing[0]
     return (SilenceError if SilenceError in kinds else GrantError)(said, hint)

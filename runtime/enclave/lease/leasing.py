@@ -76,6 +76,10 @@ class Leasing:
         give_up, said = steady_clock() + OUTAGE_SECONDS, ""
         while True:
             pause = _FIRST_PAUSE_SECONDS
+            if is_patient and license and not self._source.is_manual:
+                # A lease counts from when it was first asked for, so an old request would get none.
+                oldest = max(OUTAGE_SECONDS, license.terms.lease_seconds / 2)
+                self._pending = self._pending if steady_clock() - self._asked_at < oldest else None
             try:
                 return self._ask()
             except SemiOpenError as error:

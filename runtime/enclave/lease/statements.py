@@ -4,6 +4,8 @@ import contextlib
 import errno
 import hashlib
 import logging
+import math
+import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,9 +54,14 @@ class Outbox:
             return sorted(self._folder.glob(f"{self._license_id}-*.json"))
         return []
 
-    def send_kept(self, send: Callable[[bytes], object]) -> Settlement:
-        paths, done = self.kept(), Settlement()
+    def send_kept(self, send: Callable[[bytes], object], seconds: float = math.inf) -> Settlement:
+        """It begins none after `seconds`, and shuffles them so that no slow one always leads."""
+        paths, done, give_up = self.kept(), Settlement(), time.monotonic() + seconds
+        random.SystemRandom().shuffle(paths)
         for index, path in enumerate(paths):
+            if time.monotonic() >= give_up:
+                done.kept += len(paths) - index
+                break
             try:
                 self._send(path, send, done)
             except FileNotFoundError:

@@ -486,3 +486,52 @@ def test_doctor_asks_every_broker_and_one_that_works_is_enough(site, fronts):
     assert "with unlimited tokens" in str(semiopen.doctor(license=path).findings)
     well.fault = lacking.fault = "drop"
     assert [status for status, _ in findings()] == ["problem"] * 3
+
+
+def test_a_broker_that_is_too_new_does_not_make_anothers_outage_final(site, fronts, enclave):
+    leasing = enclave(issue(site, fronts[:2])[1])
+    fronts[0].fault, fronts[1].fault = (200, b'{"protocols": [99]}'), problem(503)
+
+    def recover():
+        wait_until(lambda: len(fronts[1].asked) > 2)
+        fronts[1].fault = None
+
+    threading.Thread(target=recover, daemon=True).start()
+    assert leasing.start()
+    with pytest.raises(semiopen.ProtocolError, match="too old"):
+        enclave(issue(site, fronts[:1])[1]).start()
+
+
+def test_a_start_does_not_wait_for_every_kept_statement(site, fronts, enclave, monkeypatch):
+    hung, well, _ = fronts
+    path = issue(site, [well, hung])[1]
+    hung.fault, well.fault, well.faulty_routes = "hang", problem(503), ["grant", "statement"]
+    monkeypatch.setattr(brokers, "STATEMENT_SECONDS", 0.2)
+    with monkeypatch.context() as patch:
+        patch.setattr(leases, "OUTAGE_SECONDS", 0)
+        for _ in range(4):
+            with pytest.raises(OutageError):
+                (leasing := enclave(path, well.url)).start()
+            leasing.stop()
+    well.fault, well.asked = None, []
+    assert enclave(path).start()
+    assert well.asked[: well.asked.index("grant")].count("statement") == 1
+    assert len(kept()) == 4
+
+
+def test_a_patient_start_gets_a_whole_lease_however_long_it_waited(
+    site, fronts, enclave, monkeypatch
+):
+    front, skew, clock = fronts[0], [0], meter.steady_clock
+    leasing = enclave(issue(site, [front], lease_time="5m")[1])
+    for module in (meter, leases):
+        monkeypatch.setattr(module, "steady_clock", lambda: clock() + skew[0])
+    front.fault, front.faulty_routes = refusal(14), ["grant"]
+
+    def top_up_seven_minutes_later(_):
+        skew[0], front.fault = 420, None
+
+    monkeypatch.setattr(leasing.meter, "pause", top_up_seven_minutes_later)
+    assert leasing.start(is_patient=True)
+    skew[0] += 200
+    assert not leasing.meter.has_ended

@@ -99,6 +99,37 @@ def test_a_restored_builder_asks_each_named_broker_before_it_moves_a_licence(fle
     assert states(fleet.builder)[license_id].moved_to == holder._home.ledger.id
 
 
+@pytest.mark.slow
+def test_a_restored_builder_asks_a_broker_that_the_licence_no_longer_names(fleet):
+    holder, new = fleet.start(), fleet.start()
+    fleet.join(holder)
+    fleet.join(new)
+    license_id, _ = fleet.issue(holder)
+    backup = backup_of(fleet, fleet.builder_home)
+    fleet.sync(holder)
+    fleet.use_builder(restored(fleet, backup))
+    fleet.builder.renew(license_id, broker=new.url, output=fleet.new_path("renewed"))
+    assert f"ledger of {holder.url}" in fleet.sync(new, ok=False).left_out[0].reason
+    assert not states(new)
+
+
+@pytest.mark.slow
+def test_a_second_reopen_brings_what_the_first_left_out(fleet):
+    one = fleet.start()
+    other = fleet.start(one.folder)
+    license_id, _ = fleet.issue(other)
+    for broker in (one, other):
+        fleet.join(broker)
+    for broker in (one, other):
+        broker.stop()
+    new = restart(fleet, one, fleet.new_path("empty"))
+    assert "forget it" in fleet.join(new, reopen=True, ok=False).left_out[0].reason
+    fleet.administration.forget_broker(other.url)
+    assert "--reopen" in fleet.sync(new, ok=False).left_out[0].reason
+    fleet.sync(new, reopen=True)
+    assert list(states(new)) == [license_id]
+
+
 def test_a_licence_that_two_ledgers_hold_is_called_so(fleet):
     one, other = fleet.start(), fleet.start()
     fleet.issue([one.url, other.url])

@@ -118,6 +118,7 @@ def test_after_any_lost_message_no_licence_is_open_twice_and_a_retry_works(
         assert license_id not in states(broker) or states(fleet.builder)[license_id].moved_at
         fleet.join(broker)
         fleet.use(broker, path, 1)
+        fleet.administration.forget_broker(broker.url)  # Or the next sync would ask it too.
         if result.ok:
             break
     assert 3 < lost < 19

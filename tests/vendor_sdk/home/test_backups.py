@@ -164,7 +164,9 @@ def test_a_damaged_backup_changes_nothing_and_may_still_give_its_keys(site, aske
         archive.writestr("ledger", members(back_up(site))["ledger"])
         archive.writestr("keys.json", keys)
     path.write_bytes(whole[:200] + bytes([whole[200] ^ 1]) + whole[201:])
-    for damaged in (path, swapped):
+    method = whole.rindex(b"PK\1\2", 0, whole.rindex(b"PK\1\2")) + 10  # The ledger's.
+    (as_bzip2 := tmp_path / "bzip2").write_bytes(whole[:method] + b"\x0c" + whole[method + 1 :])
+    for damaged in (path, swapped, as_bzip2):
         with pytest.raises(semiopen.KeyStoreError, match="--keys-only"):
             fresh.restore(damaged)
     assert not (tmp_path / "fresh/keys/keystore.json").exists()
