@@ -6,6 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PEERS := build/bench-peers
 VLLM := build/vllm
+LLAMA_CPP := build/llama.cpp
 FLOOR := build/floor
 FLOOR_VERSION := $(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
@@ -26,8 +27,8 @@ test-fast: setup
 test: setup
 	$(PYTEST) -m "not system"
 
-test-system: setup vllm
-	$(PYTEST) -m system
+test-system: setup vllm $(LLAMA_CPP)/.ready
+	TEST_LLAMA_CPP=$(abspath $(LLAMA_CPP))/bin $(PYTEST) -m system
 
 # With the oldest transformers that pyproject.toml admits. For other tests: ARGS=tests/runtime
 test-floor: setup $(FLOOR)/.ready
@@ -71,6 +72,12 @@ $(VLLM)/.ready: pyproject.toml requirements-vllm.txt tools/build_vllm.py
 	$(VLLM)/bin/pip install --quiet --no-compile torch==2.13.0
 	$(VLLM)/bin/pip install --quiet --no-compile --requirement requirements-vllm.txt --editable '.[onnx]'
 	$(VLLM)/bin/python tools/build_vllm.py
+	touch $@
+
+# It makes the GGUF files that the tests trace.
+$(LLAMA_CPP)/.ready:
+	rm -rf $(LLAMA_CPP)
+	micromamba create --quiet --yes --prefix $(abspath $(LLAMA_CPP)) --channel conda-forge 'llama.cpp=*=cpu*'
 	touch $@
 
 # An environment that holds transformers alone, and borrows all else. Unlike a folder on PYTHONPATH,
