@@ -4,7 +4,7 @@ import warnings
 
 from semiopen.formats.errors import SemiOpenWarning
 from semiopen.vendor_sdk.home.home import Home
-from semiopen.vendor_sdk.keys.mark_records import same_customer
+from semiopen.vendor_sdk.keys.customer_names import same_customer
 from semiopen.vendor_sdk.keys.records import Catalog
 
 TWO_COPIES = "Whoever has two copies can weaken a mark, and a leak may name the wrong customer."

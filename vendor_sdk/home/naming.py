@@ -2,10 +2,10 @@
 
 import re
 import time
-import unicodedata
 from collections.abc import Callable, Sequence
 
 from semiopen.formats.errors import LicenseError
+from semiopen.vendor_sdk.keys.customer_names import folded
 from semiopen.vendor_sdk.ledger.books import Books
 from semiopen.vendor_sdk.ledger.records import LicenseState
 
@@ -59,14 +59,8 @@ def _of_customer(states: Sequence[LicenseState], name: str) -> list[LicenseState
     """The exact spelling comes first, so that customers who differ only in case can be named."""
     if exact := [each for each in states if each.terms.customer == name]:
         return exact
-    wanted = _folded(name)
-    return [each for each in states if _folded(each.terms.customer) == wanted]
-
-
-def _folded(name: str) -> str:
-    # Folding can undo a normal form, so it is taken on both sides.
-    folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", name).casefold())
-    return " ".join(folded.split())
+    wanted = folded(name)
+    return [each for each in states if folded(each.terms.customer) == wanted]
 
 
 def _ambiguous(name: str, candidates: Sequence[LicenseState]) -> LicenseError:

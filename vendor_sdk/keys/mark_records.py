@@ -1,6 +1,5 @@
 """What the key store holds of each marked copy."""
 
-import unicodedata
 from typing import Annotated
 
 from pydantic import Field, StringConstraints
@@ -19,9 +18,3 @@ class MarkRecord(Record):
     scheme: Count  # The version of the rule by which the pattern is drawn.
     spacing: Annotated[int, Field(ge=1, le=256)]  # One weight in this many carries the mark.
     created: Count
-
-
-def same_customer(one: str, other: str) -> bool:
-    """Whatever their case, their spacing and the way in which their accents are encoded."""
-    first, second = (unicodedata.normalize("NFKD", name).casefold() for name in (one, other))
-    return first.split() == second.split()

@@ -29,8 +29,9 @@ from semiopen.runtime.packages.staging import copy_signed
 from semiopen.runtime.packages.verification import open_vendors_package
 from semiopen.vendor_sdk.home.home import Home
 from semiopen.vendor_sdk.jobs.progress import Progress, silent
+from semiopen.vendor_sdk.keys.customer_names import same_customer
 from semiopen.vendor_sdk.keys.keyring import Keyring
-from semiopen.vendor_sdk.keys.mark_records import SECRET_PREFIX, MarkRecord, same_customer
+from semiopen.vendor_sdk.keys.mark_records import SECRET_PREFIX, MarkRecord
 from semiopen.vendor_sdk.keys.records import StoreContents
 from semiopen.vendor_sdk.marking.pattern import FLOATS, SCHEME, OpenLayers, Pattern, label_of, moved
 from semiopen.vendor_sdk.packing.rekeying import copy_folder, copy_under_new_seal
