@@ -211,11 +211,11 @@ def _fill(stack: ExitStack, descriptor: int, data: Content, mode: int) -> None:
     if mode != 0o600:
         with suppress(PermissionError):  # FAT has no modes.
             os.fchmod(descriptor, mode)
-    with open(descriptor, "wb", closefd=False) as file:
-        if callable(data):
+    if callable(data):
+        with open(descriptor, "wb", closefd=False) as file:
             data(file)
-        else:
-            file.write(data)
+    else:
+        write_at(descriptor, memoryview(data), 0)
     os.fsync(descriptor)
 
 

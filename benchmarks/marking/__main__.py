@@ -92,7 +92,7 @@ def sweep(spacing, bench, scratch):
     with mock.patch.object(marking, "_spacing", return_value=spacing):
         enrol(other := Bench(scratch, bench.data, MODEL), CUSTOMERS)
     found = bench.quality(bench.model(other.marked(0)))
-    for name in ("Q4_K_M", "mean of 8", "mean of 8, NF4"):
+    for name in ("NF4", "Q4_K_M", "mean of 8", "mean of 8, NF4"):
         found[name] = leak(cases.LEAKS[name], False, other, Path(tempfile.mkdtemp(dir=scratch)))
     return found
 

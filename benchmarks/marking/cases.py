@@ -122,6 +122,7 @@ LEAKS = {
     "merged LoRA": (1, training.merged_lora, None),
     "full fine-tune": (1, training.full_fine_tune, None),
     "replica": (1, training.replica, None),
+    "replica of 15 layers": (1, training.deep_replica, None),
 }
 ATTACKS = {
     "rescaled": (1, _disguised(leaks.rescaled), None),

@@ -8,7 +8,7 @@ import torch
 import semiopen
 from semiopen.vendor_sdk.audit.running import runs
 
-STEPS = 64
+STEPS = 256
 
 
 def _train(bench, model, rate):
@@ -35,11 +35,15 @@ def merged_lora(bench):
 
 def full_fine_tune(bench):
     model = bench.model(bench.marked(0))
-    _train(bench, model, 1e-4)
+    _train(bench, model, 2e-4)
     return _own(model)
 
 
-def replica(bench):
+def deep_replica(bench):
+    return replica(bench, 15)
+
+
+def replica(bench, layers=1):
     """`sem+ft` from the table: the audit's strongest start, and then training of every weight."""
     victim, found = bench.folder / "victim", {}
     if not victim.exists():
@@ -52,8 +56,8 @@ def replica(bench):
     with mock.patch.object(runs, "_finish", keep):
         report = semiopen.audit(
             victim,
-            bench.folder / "audit",
-            layers=1,
+            bench.folder / f"audit-{layers}",
+            layers=layers,
             attacks="sem+ft",
             train_from="table",
             queries="128k",

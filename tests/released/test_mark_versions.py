@@ -1,5 +1,6 @@
 """A mark that was ever made must be found for ever, and be made the same again."""
 
+import dataclasses
 import shutil
 
 from safetensors.torch import load_file
@@ -26,6 +27,8 @@ def test_scheme_1_draws_what_openssl_does():
     signs = bytes.fromhex("b6957d944bcac08773cc0d817b042f69092e")
     places = [64 * run + byte % 64 for run, byte in enumerate(offsets)]
     assert pattern.carriers(label, 18 * 64 + 63).tolist() == places
+    sparsest = dataclasses.replace(pattern, spacing=256)
+    assert sparsest.carriers(label, 512).tolist() == [offsets[0], 256 + offsets[1]]
     assert pattern.steps(label, 18).tolist() == [n.bit_count() - 4 for n in signs]
 
 

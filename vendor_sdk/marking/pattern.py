@@ -59,8 +59,8 @@ class Pattern:
 
     def carriers(self, label: bytes, size: int) -> NDArray[np.int64]:
         """One place in each run of `spacing` weights of a matrix."""
-        offsets = _stream(self.carrier_key, label, size // self.spacing) % self.spacing
-        return np.arange(len(offsets), dtype=np.int64) * self.spacing + offsets
+        draws = _stream(self.carrier_key, label, size // self.spacing).astype(np.int64)
+        return np.arange(len(draws)) * self.spacing + draws % self.spacing
 
     def steps(self, label: bytes, count: int) -> NDArray[np.int8]:
         """How far each carrier moves, from -4 to 4: half the sum of eight fair signs.
