@@ -326,7 +326,7 @@ def test_a_kill_at_any_point_of_a_second_save_leaves_one_whole(
         shards = map(load_file, folder.glob("model-0*.safetensors"))
         return next(shard["lm_head.weight"] for shard in shards if "lm_head.weight" in shard)
 
-    def refuse(*_):
+    def refuse(*_, **__):
         raise PermissionError
 
     if not has_hard_links:
