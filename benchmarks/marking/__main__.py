@@ -114,17 +114,28 @@ def descent(bench, scratch):
 
 
 def speed(bench, scratch):
-    """Whole commands, in turn."""
-    seconds = {"rekey": [], "mark": []}
-    for _ in range(5):
-        for name, more in (("rekey", []), ("mark", ["--customer", "customer-0"])):
-            command = [sys.executable, "-m", "semiopen", name, bench.package, "-o", scratch / name]
-            began = time.perf_counter()
-            subprocess.run([*command, *more], check=True, capture_output=True)
-            seconds[name].append(time.perf_counter() - began)
-            shutil.rmtree(scratch / name)
-    medians = {name: statistics.median(each) for name, each in seconds.items()}
-    return medians | {"ratio": medians["mark"] / medians["rekey"]}
+    """In turn, both as commands and as calls, whose times have no imports in them."""
+
+    def command(name, output, **more):
+        flags = [f"--{key}={value}" for key, value in more.items()]
+        words = [sys.executable, "-m", "semiopen", name, bench.package, "-o", output, *flags]
+        subprocess.run(words, check=True, capture_output=True)
+
+    def call(name, output, **more):
+        getattr(semiopen, name)(bench.package, output, **more)
+
+    def medians(run):
+        seconds = {"rekey": [], "mark": []}
+        for _ in range(7):
+            for name, more in (("rekey", {}), ("mark", {"customer": "customer-0"})):
+                began = time.perf_counter()
+                run(name, scratch / name, **more)
+                seconds[name].append(time.perf_counter() - began)
+                shutil.rmtree(scratch / name)
+        found = {name: statistics.median(each) for name, each in seconds.items()}
+        return found | {"ratio": found["mark"] / found["rekey"]}
+
+    return {run.__name__: medians(run) for run in (command, call)}
 
 
 ROWS = {

@@ -68,4 +68,7 @@ def replica(bench, layers=1):
             eval_tokens=1024,
         )
     print([(run.attack, run.ratio, run.curve) for run in report.runs])
-    return {name: each for name, each in found["sem+ft"].items() if "stand_in" not in name}
+    # Layers that the table stands for are skipped, and still hold the victim's marked weights.
+    sealed = tuple(f"model.layers.{number}." for number in range(layers))
+    weights = found["sem+ft"].items()
+    return {n: each for n, each in weights if "stand_in" not in n and not n.startswith(sealed)}
