@@ -149,10 +149,10 @@ class Alignment:
             sketch = self.reference.sketch
             scores, lines = _nearest(sketch(ours), torch.cat([sketch(part) for part in parts]))
             theirs = torch.cat(parts)[lines] * (scores > _ALIKE)[:, None]
-        squares = ours.square() * (theirs != 0)
+        known = theirs != 0  # A pruned weight says nothing.
+        squares = ours.square() * known
         difference = _unscaled(theirs, ours, squares) - ours
-        # A pruned weight says nothing, and nor does one for which no scale was found.
-        known = (theirs != 0) & difference.isfinite()
+        known &= difference.isfinite()  # Nor does one for which no scale was found.
         difference = difference.nan_to_num_(0, 0, 0) * known
         is_alike = difference.square().sum(1) < (squares * known).sum(1)
         if is_alike.sum() < max(_PROBES, len(ours) / 10):

@@ -123,5 +123,6 @@ def _chosen_files(location: Location) -> list[str]:
         raise SourceError(f"{location.label} has no files of weights: {', '.join(_KINDS)}.")
     sizes = {key: sum(map(location.size, names)) for key, names in models.items()}
     # One that is far smaller than the largest is an extra, such as a reward head.
-    whole = (key for key, size in sizes.items() if size >= max(sizes.values()) / 10)
+    least = max(sizes.values()) / 10
+    whole = (key for key, size in sizes.items() if size >= least)
     return models[min(whole, key=lambda key: (key[0], -sizes[key]))]

@@ -14,7 +14,6 @@ from semiopen.formats.errors import GrantError, OutageError, ProtocolError, Semi
 from semiopen.formats.files import StrPath, user_path
 from semiopen.formats.licensing.key_release import Answer, Challenge, Check, RefusalError
 from semiopen.formats.licensing.license import License, read_license
-from semiopen.formats.protocols import Offer, agree, enclave_release_protocols
 from semiopen.runtime.enclave.lease.failover import Failover
 from semiopen.runtime.enclave.lease.grant_sources import (
     CHALLENGE_SECONDS,
@@ -26,6 +25,7 @@ from semiopen.runtime.enclave.lease.grant_sources import (
     StatementRefusedError,
     is_stale,
 )
+from semiopen.runtime.enclave.lease.key_request import agreed_protocol
 from semiopen.runtime.enclave.lease.statements import Outbox, Settlement
 
 _log = logging.getLogger("semiopen.enclave")
@@ -113,8 +113,7 @@ class Brokers:
 
     def _offer(self, source: HttpGrantSource) -> bytes:
         challenge, what = source.challenge(), f"The challenge of {source.url}"
-        spoken = enclave_release_protocols(self._license.terms.is_simulated)
-        agree("enclave", spoken, "broker", Offer.parse(challenge, what).protocols)
+        agreed_protocol(challenge, what, self._license.terms.is_simulated)
         Challenge.parse(challenge, what)
         return challenge
 

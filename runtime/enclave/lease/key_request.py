@@ -57,6 +57,12 @@ class ReleasedKey:
     key: bytes = field(repr=False)
 
 
+def agreed_protocol(challenge: bytes, what: str, is_simulated: bool) -> int:
+    """The version in which to answer a challenge. Raises ProtocolError if there is none."""
+    offered = Offer.parse(challenge, what).protocols
+    return agree("enclave", enclave_release_protocols(is_simulated), "broker", offered)
+
+
 class KeyRequest:
     def __init__(
         self,
@@ -65,9 +71,8 @@ class KeyRequest:
         unused_tokens: int = 0,
         demand: Demand = _NO_DEMAND,
     ) -> None:
-        offered = Offer.parse(challenge, "The vendor's challenge").protocols
-        spoken = enclave_release_protocols(identity.attester.tee == SIMULATED)
-        protocol = agree("enclave", spoken, "broker", offered)
+        is_simulated = identity.attester.tee == SIMULATED
+        protocol = agreed_protocol(challenge, "The vendor's challenge", is_simulated)
         private_key = X25519PrivateKey.generate()
         self._private_key: X25519PrivateKey | None = private_key
         self._root = identity.root

@@ -79,7 +79,8 @@ class Leasing:
             if is_patient and license and not self._source.is_manual:
                 # A lease counts from when it was first asked for, so an old request would get none.
                 oldest = max(OUTAGE_SECONDS, license.terms.lease_seconds / 2)
-                self._pending = self._pending if steady_clock() - self._asked_at < oldest else None
+                if steady_clock() - self._asked_at >= oldest:
+                    self._pending = None
             try:
                 return self._ask()
             except SemiOpenError as error:
